@@ -62,14 +62,14 @@ class InlineStore(Store):
 class Rig:
     """Sites start no pilot until a test gives them slots."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, rng=None):
         self.path = folder / "broker.toml"
         self.clock = VirtualClock()
         self.world = World(lambda _: behaviour(), self.clock, random.Random(1))
         self.store = InlineStore()
         self.backend_type = ModelBackend
         self.sources = parts.make_sources
-        self._rng = random.Random(2)
+        self._rng = rng or random.Random(2)
         self._task = None
 
     def load(self, text):
@@ -77,7 +77,10 @@ class Rig:
         return parts.load_config(self.path)
 
     async def start(self, text=None):
-        config = parts.load_config(self.path) if text is None else self.load(text)
+        self.make_engine(parts.load_config(self.path) if text is None else self.load(text))
+        await self.run()
+
+    def make_engine(self, config):
         standins = Parts(
             lambda config, name: self.backend_type(config, name, self.world),
             self.sources,
@@ -88,6 +91,8 @@ class Rig:
             config, standins, self.store, self.store.load(self.clock.time()), self.clock, self._rng
         )
         self.ledger = self.engine.ledger
+
+    async def run(self):
         self._task = asyncio.create_task(self.engine.run())
         await self.wait(1)
 
