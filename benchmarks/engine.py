@@ -16,18 +16,18 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from broker import parts
-from broker.backends.protocol import Listing
 from broker.cli import GC_THRESHOLDS
 from broker.daemon.logs import configure_logs
-from broker.engine.clock import Clock
-from broker.engine.demand import REST
 from broker.engine.engine import Engine, Parts
 from broker.model.pilots import Place, Seen, State
+from broker.model.replies import Listing
 from broker.model.requests import Request
 from broker.simulator.run import simulate
 from broker.simulator.scenario import Scenario
 from broker.simulator.standins import ModelBackend, model_batch
 from broker.simulator.world import World
+from broker.state.clock import Clock
+from broker.state.demand import REST
 from broker.store.store import Store
 
 MOST_RATIO, MOST_SECONDS = 12, 20
@@ -93,7 +93,7 @@ async def pilots(folder, count):
         runner.backend.listing, began = listing, time.process_time()
         await runner.cycle()
         assert runner.error is None
-        assert engine.ledger.census.counts("backends/one").total == count
+        assert engine.ledger.pilots.counts("backends/one").total == count
         return time.process_time() - began
 
     # A queue lists batch by batch. The later changes are spread over all batches.

@@ -26,8 +26,8 @@ from broker import parts
 from broker.cli import GC_THRESHOLDS
 from broker.daemon.main import PARTS
 from broker.daemon.state import own_store
-from broker.engine.clock import Clock
 from broker.engine.engine import Engine
+from broker.state.clock import Clock
 
 BATCH, WAITING = 1000, "--begin=now+1day"
 CONFIG = f"""

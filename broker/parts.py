@@ -214,7 +214,7 @@ def _unkeepable_budgets(draft: Draft) -> Iterator[Problem]:
             tier = tier_of(config.pricing, config.client(client).account)
             for scope in config.scopes_of(sample._replace(client=client)):
                 if budget := config.budgets.get(scope):
-                    origin = draft.origin(*scope.split("/")).at("budget")
+                    origin = draft.origin(*scope.table).at("budget")
                     if launch.pilot.walltime is None:
                         yield origin.problem(f'needs pilot.walltime in the entry "{sample.entry}"')
                     if budget.amount is not None and price_of(config.pricing, tier, cluster) is None:

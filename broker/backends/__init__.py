@@ -1,21 +1,10 @@
 """The back-end protocol: all that a plug-in imports."""
 
-from broker.backends.protocol import (
-    BROKERS_ACCOUNT,
-    Accepted,
-    Backend,
-    BackendError,
-    Batch,
-    Finding,
-    InDoubt,
-    Listing,
-    Logs,
-    Refused,
-    SiteLimit,
-)
+from broker.backends.protocol import BROKERS_ACCOUNT, Backend, BackendError, Batch, Finding, Logs, SiteLimit
 from broker.config.fields import Table
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
+from broker.model.replies import Accepted, InDoubt, Listing, Refused
 
 __all__ = [
     "BROKERS_ACCOUNT",

@@ -8,7 +8,8 @@ from typing import ClassVar, Generic, TypeVar
 
 from broker.config.fields import Table
 from broker.config.tables import BackendSettings, Credentials, PilotSettings
-from broker.model.pilots import Ending, PilotRef, Place, Seen
+from broker.model.pilots import Ending, PilotRef, Place
+from broker.model.replies import Accepted, InDoubt, Listing, Refused
 
 SettingsT = TypeVar("SettingsT", bound=BackendSettings)
 OptionsT = TypeVar("OptionsT", bound=Table)
@@ -46,36 +47,6 @@ class Batch(Generic[OptionsT]):
     prepare: Callable[[], None] | None = None
     # The daemon's state and every secret, for a back end that can hide them from pilots on this machine.
     private_paths: tuple[Path, ...] = ()
-
-
-@dataclass(frozen=True, slots=True)
-class Accepted:
-    job_ids: Sequence[str]  # One for each pilot, spelled as listings will spell it.
-
-
-@dataclass(frozen=True, slots=True)
-class Refused:
-    """Certainly, no pilot of the batch exists or ever will."""
-
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class InDoubt:
-    """Some or all of the batch may exist. The process that made the call is dead or has answered."""
-
-    reason: str
-
-
-@dataclass(frozen=True, slots=True)
-class Listing:
-    """Every pilot in the queue; or, where `gone` is given, what differs from the last listing.
-
-    Either way it is complete, and no older than the start of the call.
-    """
-
-    pilots: Sequence[Seen]
-    gone: Sequence[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)

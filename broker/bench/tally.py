@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import Any
 
-from broker.backends.protocol import Accepted, InDoubt, Listing, Refused
 from broker.model.pilots import Place, Seen, State
+from broker.model.replies import Accepted, InDoubt, Listing, Refused
 
 _SHORTEST_INTERVAL = 5
 _PAUSE_PER_LISTING = 10  # The suggested interval keeps the queue busy with listings a tenth of the time.

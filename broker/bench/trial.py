@@ -10,12 +10,13 @@ from time import monotonic
 from typing import Any
 
 from broker import parts
-from broker.backends.protocol import Accepted, Backend, BackendError, Batch
+from broker.backends.protocol import Backend, BackendError, Batch
 from broker.bench.tally import Tally
 from broker.config.effective import Config
 from broker.config.tables import PilotSettings
 from broker.engine.runner import stage_files
 from broker.model.pilots import PilotRef, Place
+from broker.model.replies import Accepted
 from broker.model.units import format_duration
 
 _PAUSE = 0.25  # Between listings.

@@ -17,13 +17,13 @@ from broker.cli.remote import (
     with_groups,
 )
 from broker.cli.status import print_closures, print_limits, section
+from broker.model.limits import OVERRIDE_KEYS
 from broker.model.units import parse_duration
 
 app = typer.Typer()
 limits = typer.Typer(no_args_is_help=True, help="Show limits, and override them while the daemon runs.")
 app.add_typer(limits, name="limits")
 
-_KEYS = ("max_idle", "max_total", "max_held", "max_per_minute", "max_per_hour", "budget")
 _NAMED_AT_MOST = 5
 
 
@@ -37,15 +37,12 @@ def show_limits(api: Api, where: Where) -> None:
     )
 
 
-@limits.command("set")
+@limits.command("set", epilog=f"KEY is one of {', '.join(OVERRIDE_KEYS)}. KEY=none lifts the limit.")
 @with_groups
 def set_limits(
     api: Api, where: Where, ttl: ForOption = None, reason: ReasonOption = "", dry_run: DryRunOption = False
 ) -> None:
-    """Override limits: SCOPE... KEY=N...
-
-    KEY is max_idle, max_total, max_held, max_per_minute, max_per_hour or budget. KEY=none lifts the limit.
-    """
+    """Override limits: SCOPE... KEY=N..."""
     words = where.scopes or []
     values = dict(_limit(word) for word in words if "=" in word)
     if not values:
@@ -60,8 +57,12 @@ def set_limits(
 def reset_limits(api: Api, where: Where, reason: ReasonOption = "", dry_run: DryRunOption = False) -> None:
     """Go back to the file's limits: SCOPE... [KEY...]"""
     words = where.scopes or []
-    where.scopes = [word for word in words if _key(word) not in _KEYS]
-    query = {"key": [key for key in map(_key, words) if key in _KEYS], "reason": reason, "dry_run": dry_run}
+    where.scopes = [word for word in words if _key(word) not in OVERRIDE_KEYS]
+    query = {
+        "key": [key for key in map(_key, words) if key in OVERRIDE_KEYS],
+        "reason": reason,
+        "dry_run": dry_run,
+    }
     _tell(api, "Reset limits of", api.call("DELETE", "/limits", where.query | query))
 
 
@@ -136,8 +137,8 @@ def _key(word: str) -> str:
 def _limit(word: str) -> tuple[str, object]:
     key, _, value = _key(word).partition("=")
     key, value = key.strip(), word.partition("=")[2].strip().lower()
-    if key not in _KEYS:
-        fail(f"There is no limit {safe(key)}: use {', '.join(_KEYS)}.", BAD_USAGE)
+    if key not in OVERRIDE_KEYS:
+        fail(f"There is no limit {safe(key)}: use {', '.join(OVERRIDE_KEYS)}.", BAD_USAGE)
     if value in ("none", "unlimited"):
         return key, None
     try:

@@ -1,6 +1,5 @@
 """The configuration after defaults, templates and includes have been applied."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +24,7 @@ from broker.config.tables import (
 from broker.model import scopes
 from broker.model.controls import Closure
 from broker.model.pilots import Place
+from broker.model.scopes import Scope
 
 ANY_CLIENT = "*"
 NO_LIMITS = Limits()
@@ -126,17 +126,17 @@ class Config:
     def renamed(self, place: Place) -> Place:
         return place._replace(entry=self.renames[place.entry]) if place.entry in self.renames else place
 
-    def scopes_of(self, place: Place) -> tuple[str, ...]:
+    def scopes_of(self, place: Place) -> tuple[Scope, ...]:
         """Every scope that a pilot at this place counts in, the narrowest first."""
         if place not in self._scopes:
-            self._scopes[place] = tuple(map(sys.intern, self._find_scopes(place)))
+            self._scopes[place] = self._find_scopes(place)
         return self._scopes[place]
 
     @cached_property
-    def _scopes(self) -> dict[Place, tuple[str, ...]]:
+    def _scopes(self) -> dict[Place, tuple[Scope, ...]]:
         return {}
 
-    def _find_scopes(self, place: Place) -> tuple[str, ...]:
+    def _find_scopes(self, place: Place) -> tuple[Scope, ...]:
         sub_entry = self.sub_entry(place)
         if sub_entry:
             groups = sub_entry.groups
@@ -154,27 +154,23 @@ class Config:
             scopes.backend(place.backend),
         )
 
-    def limits_of(self, scope: str) -> Limits | None:
+    def limits_of(self, scope: Scope) -> Limits | None:
         """The file's limits for a scope; None if the file has no such scope."""
-        match scope.split("/"):
-            case ["entries", name, *rest] if entry := self.entries.get(name):
-                match rest:
-                    case []:
-                        return entry.limits
-                    case ["sub_entries", sub] if sub in entry.sub_entries:
-                        return entry.sub_entries[sub].limits
-                    case ["clients", client]:
-                        return entry.limits_by_client.get(client, entry.client_limits)
-            case ["clients", name]:
-                return self.client(name).limits
-            case ["groups", name] if name in self.groups:
-                return self.groups[name].limits
-            case ["backends", name] if name in self.backends:
-                return self.backends[name].limits
-        return None
+        if scope.entry is not None:
+            entry = self.entries.get(scope.entry)
+            if entry and scope.sub_entry is not None:
+                sub_entry = entry.sub_entries.get(scope.sub_entry)
+                return sub_entry.limits if sub_entry else None
+            if entry and scope.client is not None:
+                return entry.limits_by_client.get(scope.client, entry.client_limits)
+            return entry.limits if entry else None
+        if scope.client is not None:
+            return self.client(scope.client).limits
+        table = self.groups.get(scope.group or "") or self.backends.get(scope.backend or "")
+        return table.limits if table else None
 
     @cached_property
-    def budgets(self) -> dict[str, Budget]:
+    def budgets(self) -> dict[Scope, Budget]:
         """By scope."""
         found = {
             **{scopes.entry(name): entry.budget for name, entry in self.entries.items()},

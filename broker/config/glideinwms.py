@@ -8,8 +8,8 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from broker.config.fields import Duration, FilePath, Items, Name, Table
-from broker.model import scopes
 from broker.model.controls import IN_FILE, Closure, ClosureKind
+from broker.model.scopes import Scope
 
 
 def _one_word(text: str) -> str:
@@ -87,8 +87,7 @@ class Downtime(Table):
 
     @model_validator(mode="after")
     def _is_a_period_in_a_scope(self) -> Self:
-        if not scopes.is_scope(self.scope):
-            raise ValueError(f"{self.scope!r} is not a scope: write one of {', '.join(scopes.SHAPES)}")
+        Scope.parse(self.scope)
         if any(time and time.tzinfo is None for time in (self.start, self.until)):
             raise ValueError("a time needs its offset, as in 2030-03-01T08:00:00Z")
         if self.until and self.until < self.start:
@@ -98,4 +97,6 @@ class Downtime(Table):
     @property
     def closure(self) -> Closure:
         until = self.until.timestamp() if self.until else None
-        return Closure(self.scope, ClosureKind.DOWNTIME, IN_FILE, self.start.timestamp(), until, self.reason)
+        return Closure(
+            Scope.parse(self.scope), ClosureKind.DOWNTIME, IN_FILE, self.start.timestamp(), until, self.reason
+        )

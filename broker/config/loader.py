@@ -16,6 +16,7 @@ from broker.config.glideinwms import Downtime, Factory
 from broker.config.layers import BackendSchema, LayerChecker, Unavailable
 from broker.config.tables import ApiSettings, BrokerSettings, Pricing, SourceSettings
 from broker.config.validation import Origin, Validator
+from broker.model.scopes import Scope
 
 TableT = TypeVar("TableT", bound=Table)
 
@@ -94,7 +95,7 @@ def load(
         files=files.filled,
     )
     for downtime, origin in downtimes:
-        _check_scope(downtime.scope, config, files, origin.at("scope"), validator)
+        _check_scope(downtime.closure.scope, config, files, origin.at("scope"), validator)
     return Draft(config, validator.problems, files, [origin for _, origin in demand])
 
 
@@ -127,14 +128,14 @@ def _clients(files: Files, validator: Validator) -> tuple[dict[str, Client], dic
     return clients, layers
 
 
-def _check_scope(scope: str, config: Config, files: Files, origin: Origin, validator: Validator) -> None:
+def _check_scope(scope: Scope, config: Config, files: Files, origin: Origin, validator: Validator) -> None:
     if config.limits_of(scope) is not None:
         return
-    table, name, *rest = scope.split("/")
+    table, name = scope.table
     if name not in files.named[table]:
         validator.report(origin, f'there is no "{scope}"; {nearest(name, files.named[table])}')
-    elif rest and name in config.entries:  # Else the table has a problem of its own.
-        hint = nearest(rest[-1], config.entries[name].sub_entries)
+    elif scope.sub_entry and name in config.entries:  # Else the table has a problem of its own.
+        hint = nearest(scope.sub_entry, config.entries[name].sub_entries)
         validator.report(origin, f'there is no "{scope}"; {hint}')
 
 

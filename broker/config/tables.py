@@ -3,9 +3,9 @@
 import re
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import BaseModel, Field, SecretStr, create_model, field_validator, model_validator
 
 from broker.config.fields import (
     Amount,
@@ -22,6 +22,7 @@ from broker.config.fields import (
 )
 from broker.config.glideinwms import Startup
 from broker.model.addresses import is_loopback
+from broker.model.limits import LIMITS
 
 
 class BrokerSettings(Table):
@@ -76,14 +77,16 @@ class ApiSettings(Table):
         return is_loopback(self.host)
 
 
-class Limits(Table):
-    """None means no limit; 0 blocks."""
+def with_limit_fields(base: type[BaseModel]) -> Any:
+    """A base class with one optional field for each row of the table of limits."""
+    fields: dict[str, Any] = {
+        kind.key: (Count | None, Field(None, description=kind.summary)) for kind in LIMITS.values()
+    }
+    return create_model("LimitFields", __base__=base, **fields)
 
-    max_idle: Count | None = None
-    max_total: Count | None = None
-    max_held: Count | None = None
-    max_per_minute: Count | None = None
-    max_per_hour: Count | None = None
+
+class Limits(with_limit_fields(Table)):  # type: ignore[misc]
+    """None means no limit; 0 blocks."""
 
 
 class Budget(Table):

@@ -15,9 +15,9 @@ from typing import Any
 from broker import parts
 from broker.backends.protocol import BackendError, Batch, Finding, SiteLimit
 from broker.config.effective import NO_LIMITS, Config
-from broker.engine import credentials
 from broker.model.pilots import Place
 from broker.model.units import format_time
+from broker.state import credentials
 from broker.store import database
 
 _QUEUE_FIXES = {

@@ -16,13 +16,13 @@ from broker.config.describe import changes, lost_files
 from broker.config.effective import Config
 from broker.config.errors import ConfigError
 from broker.daemon.retention import keep_pruning
-from broker.daemon.standby import Turns
+from broker.daemon.standby import LeaderElection
 from broker.daemon.state import keep_watching, own_store, scratch_store
 from broker.daemon.systemd import Systemd
 from broker.daemon.tasks import race
-from broker.engine.clock import Clock
 from broker.engine.engine import Engine, Parts, ReloadError
 from broker.model.records import AuditRecord
+from broker.state.clock import Clock
 from broker.store.changes import Saved
 from broker.store.lease import SharedStore
 from broker.store.store import Store
@@ -175,12 +175,12 @@ async def run(config: Config, *, shadow: bool) -> None:
 
     with scratch_store(config) if shadow else own_store(config) as store:
         daemon = Daemon(config, systemd)
-        turns = Turns(daemon, store) if isinstance(store, SharedStore) and not shadow else None
-        await daemon.begin(store, shadow=shadow, standby=turns is not None)
+        election = LeaderElection(daemon, store) if isinstance(store, SharedStore) and not shadow else None
+        await daemon.begin(store, shadow=shadow, standby=election is not None)
         async with serve(lambda: daemon.services) as url:
             log.info("started", name=config.broker.name, api=url, shadow=shadow, entries=len(config.entries))
             systemd.tell("READY=1", "STATUS=running")
-            work = turns.take() if turns else daemon.act()
+            work = election.run() if election else daemon.act()
             watch = [] if shadow else [keep_watching(config.broker.state_dir, store)]
             await race(stop.wait(), work, daemon.reload_on_hangup(hung_up), systemd.feed_watchdog(), *watch)
             systemd.tell("STOPPING=1")

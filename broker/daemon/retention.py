@@ -40,7 +40,7 @@ async def prune(engine: Engine) -> None:
     ledger.budgets.fold_old_days(now)
     ledger.credentials.forget_unused(now)
     # Idle pilots whose client was never seen to ask would pass for adopted, and stay.
-    ledger.demand.forget_unseen(expiry.cutoff, keep=ledger.census.has_pilots)
+    ledger.demand.forget_unseen(expiry.cutoff, keep=ledger.pilots.has_pilots)
     ledger.journal.note("clock", "proven", ledger.clock.handed_on())
     await ledger.journal.flush()
 
@@ -64,7 +64,7 @@ async def prune(engine: Engine) -> None:
 
 def _remove_scripts(engine: Engine, cutoff: float) -> None:
     """Each submission touches its script. This runs in the event loop, so that none comes between."""
-    oldest = min((pilot.submitted for pilot in engine.ledger.census.pilots.values()), default=cutoff)
+    oldest = min((pilot.submitted for pilot in engine.ledger.pilots.by_id.values()), default=cutoff)
     # A day's margin, as an adopted pilot's time of submission is by its queue's clock.
     for path in _untouched(engine.config.broker.state_dir / "glideins", min(cutoff, oldest) - 86400):
         path.unlink()

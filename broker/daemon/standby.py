@@ -21,7 +21,7 @@ log = structlog.get_logger()
 _PAUSE = 1  # Between renewals, and between a standby's looks at the lease.
 
 
-class Turns:
+class LeaderElection:
     def __init__(self, daemon: "Daemon", store: SharedStore) -> None:
         self._daemon = daemon
         self._store = store
@@ -31,7 +31,7 @@ class Turns:
         self._holder = f"{socket.gethostname()}:{settings.state_dir.resolve()}"
         self._epoch = 0
 
-    async def take(self) -> None:
+    async def run(self) -> None:
         """Until cancelled."""
         try:
             while True:
@@ -109,7 +109,7 @@ class Turns:
                         except Deposed:
                             break
                         deadline.reschedule(asyncio.get_running_loop().time() + LEASE_SECONDS)
-                        self._daemon.engine.await_only(unstopped)
+                        self._daemon.engine.set_unstopped_leaders(unstopped)
                     await asyncio.sleep(_PAUSE)
         except TimeoutError:
             pass

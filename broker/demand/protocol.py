@@ -2,38 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import ClassVar, Generic, Protocol, TypeVar
 
 from broker.config.effective import Config
 from broker.config.tables import Limits, SourceSettings
 from broker.model.pilots import Counts, PilotRef, Place, State
-from broker.model.requests import Request
+from broker.model.requests import Reading
+from broker.model.scopes import Scope
 
 SettingsT = TypeVar("SettingsT", bound=SourceSettings)
 
 
 class SourceError(Exception):
     """The source could not be read. Its last requests stand, and none of its pilots count as excess."""
-
-
-@dataclass(frozen=True, slots=True)
-class Notice:
-    """Demand that became no request, and why: jobs that fit no entry, a rejected ad."""
-
-    text: str
-    client: str | None = None
-    entry: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """All that a source wants now. It replaces the last reading."""
-
-    requests: Sequence[Request]
-    notices: Sequence[Notice] = ()
-    joined: frozenset[tuple[str, str]] = frozenset()  # Batch and job id of pilots that are in their pool.
-    partial: bool = False  # Part of the demand could not be read, so no pilot counts as excess.
 
 
 class View(Protocol):
@@ -46,9 +27,9 @@ class View(Protocol):
     def shadow(self) -> bool:
         """True when nothing outside may be changed or advertised."""
 
-    def counts(self, scope: str) -> Counts: ...
+    def counts(self, scope: Scope) -> Counts: ...
 
-    def limits(self, scope: str) -> Limits:
+    def limits(self, scope: Scope) -> Limits:
         """With operators' overrides."""
 
     def places(self, entry: str) -> Iterable[Place]:

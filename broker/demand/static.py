@@ -6,8 +6,8 @@ from broker.config.effective import Config
 from broker.config.errors import nearest
 from broker.config.fields import Count, Name
 from broker.config.tables import SourceSettings
-from broker.demand.protocol import Reading, Source, View
-from broker.model.requests import Request
+from broker.demand.protocol import Source, View
+from broker.model.requests import Reading, Request
 
 
 class StaticSettings(SourceSettings):

@@ -10,8 +10,8 @@ from broker.backends.protocol import BackendError
 from broker.config.effective import Entry, SubEntry
 from broker.engine.chores import may_be_running
 from broker.engine.engine import Engine
-from broker.engine.outlook import Outlook
 from broker.engine.runner import Runner
+from broker.engine.snapshot import SnapshotBuilder
 from broker.model.records import Pilot
 from broker.policy.planner import plan
 
@@ -63,13 +63,13 @@ async def probe(engine: Engine, entry: Entry, client: str) -> dict[str, Pilot | 
 
 
 async def _probe(engine: Engine, entry: Entry, sub: SubEntry, client: str) -> Pilot | str:
-    snapshot = Outlook(engine.ledger).probe(entry, sub, client)
+    snapshot = SnapshotBuilder(engine.ledger).probe(entry, sub, client)
     runner = engine.runners.get(snapshot.needs[0].ways[0].place.backend)
     if runner is None:
         return "its back end is no longer in the file"
     async with runner.submitting:
-        # Room may have gone while the back end was busy.
-        snapshot = Outlook(engine.ledger).probe(entry, replace(sub, backends=(runner.name,)), client)
+        # Quota may have gone while the back end was busy.
+        snapshot = SnapshotBuilder(engine.ledger).probe(entry, replace(sub, backends=(runner.name,)), client)
         [decision] = plan(snapshot, random.Random())
         if not decision.submit:
             return decision.reason.text

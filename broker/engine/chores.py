@@ -6,9 +6,6 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from broker.config.tables import Upkeep
-from broker.engine.controls import signature
-from broker.engine.demand import Pair, added_up
-from broker.engine.ledger import Ledger
 from broker.engine.releases import releasable
 from broker.engine.stalls import stalls
 from broker.model import scopes
@@ -18,6 +15,9 @@ from broker.model.records import Pilot
 from broker.model.requests import Removal
 from broker.model.units import format_duration
 from broker.policy import upkeep
+from broker.state.controls import signature
+from broker.state.demand import Pair, added_up
+from broker.state.ledger import Ledger
 
 
 @dataclass(slots=True)
@@ -51,10 +51,10 @@ class Caretaker:
             if isinstance(change, Closure) and change.kind is ClosureKind.DRAIN
         }
         pairs: dict[Pair, None] = {}
-        for entry in ledger.census.entries():
+        for entry in ledger.pilots.entries():
             settings = ledger.config.upkeep_of(entry)
-            timed = settings.idle_lifetime is not None or ledger.census.counts(scopes.entry(entry)).held
-            for place in ledger.census.places(entry):
+            timed = settings.idle_lifetime is not None or ledger.pilots.counts(scopes.entry(entry)).held
+            for place in ledger.pilots.places(entry):
                 if place.backend == backend:
                     pairs[entry, place.client] = None
                     if timed:
@@ -70,7 +70,7 @@ class Caretaker:
             tags = dict.fromkeys(request.tag for request in ledger.demand.of(entry, client))
             for tag in list(tags) if any(tags) else [None]:
                 self._trim(entry, client, tag, backend, chores, now)
-        for key in [key for key in self._excess_since if not ledger.census.has_pilots(key[0])]:
+        for key in [key for key in self._excess_since if not ledger.pilots.has_pilots(key[0])]:
             del self._excess_since[key]
         return chores
 
@@ -78,7 +78,7 @@ class Caretaker:
         return [pilot for pilot in pilots if pilot.listed and not may_be_running(self._ledger, pilot)]
 
     def _look_after(self, place: Place, settings: Upkeep, chores: Chores, now: float) -> None:
-        census = self._ledger.census
+        census = self._ledger.pilots
         for pilot in census.at(place, State.HELD):
             if pilot.ended_at_site:
                 chores.remove["it has ended at its site"].append(pilot)
@@ -96,7 +96,7 @@ class Caretaker:
             chores.remove["held for too long"] += self._waiting([pilot])
 
     def _drain(self, place: Place, drain: Closure, chores: Chores) -> None:
-        census, why = self._ledger.census, f"{drain.scope} was drained {signature(drain)}"
+        census, why = self._ledger.pilots, f"{drain.scope} was drained {signature(drain)}"
         if drain.remove_running:
             states = (State.IDLE, State.RUNNING, State.HELD, State.UNKNOWN)
             chores.remove_started[why] += [p for state in states for p in census.at(place, state) if p.job_id]
@@ -112,11 +112,11 @@ class Caretaker:
         Where requests have tags, each answers for its own pilots alone.
         """
         ledger, entry = self._ledger, self._ledger.config.entries.get(name)
-        counts = ledger.census.counts(scopes.entry_client(name, client))
+        counts = ledger.pilots.counts(scopes.entry_client(name, client))
         is_open = entry is not None and entry.enabled and entry.allows(client)
         requests = ledger.demand.of(name, client) if is_open else ()
         if tag is not None:
-            counts = ledger.census.tagged(name, client, tag)
+            counts = ledger.pilots.tagged(name, client, tag)
             requests = [request for request in requests if request.tag == tag]
         idle, total = added_up(requests)
         if counts.idle <= idle and (total is None or counts.total <= total):
@@ -139,7 +139,7 @@ class Caretaker:
             return
 
         why = "beyond the request" if is_open else "its entry is disabled, deleted or closed to the client"
-        idle_pilots = list(ledger.census.of(name, client, State.IDLE, tag=tag))
+        idle_pilots = list(ledger.pilots.of(name, client, State.IDLE, tag=tag))
         waiting = [
             pilot
             for pilot in self._waiting(idle_pilots)
@@ -149,5 +149,5 @@ class Caretaker:
         excess -= sum(ledger.demand.has_joined(pilot.batch, pilot.job_id) for pilot in idle_pilots)
         chosen = upkeep.first_to_go(excess, waiting, stalled)
         chores.remove[why] += [pilot for pilot in chosen if pilot.place.backend == backend]
-        chosen = upkeep.first_to_go(running, ledger.census.of(name, client, State.RUNNING, tag=tag), ())
+        chosen = upkeep.first_to_go(running, ledger.pilots.of(name, client, State.RUNNING, tag=tag), ())
         chores.remove_started[why] += [pilot for pilot in chosen if pilot.place.backend == backend]

@@ -15,17 +15,17 @@ from broker.config.effective import Config
 from broker.config.tables import BackendSettings
 from broker.demand.protocol import Source
 from broker.engine.chores import Caretaker
-from broker.engine.clock import Clock, wait_for
-from broker.engine.controls import Controls
-from broker.engine.ledger import Ledger
-from broker.engine.outlook import Outlook
 from broker.engine.runner import Runner, queue_of, stage_files
+from broker.engine.snapshot import SnapshotBuilder
 from broker.engine.sources import SourceReader
 from broker.model import scopes
 from broker.model.decisions import Decision
 from broker.model.pilots import Place
 from broker.model.requests import Request
 from broker.policy.planner import plan
+from broker.state.clock import Clock, wait_for
+from broker.state.controls import Controls
+from broker.state.ledger import Ledger
 from broker.store.changes import Saved
 from broker.store.database import StoreError
 from broker.store.store import Store
@@ -78,7 +78,7 @@ class Engine:
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reloading = asyncio.Lock()
         for name in self.ledger.trackers.keys() - config.backends.keys():
-            if count := self.ledger.census.counts(scopes.backend(name)).total:
+            if count := self.ledger.pilots.counts(scopes.backend(name)).total:
                 text = (
                     "pilots of a back end that is not in the file still count; `remove --force` forgets them"
                 )
@@ -131,16 +131,16 @@ class Engine:
         for runner in self.runners.values():
             runner.hurry()
 
-    def await_only(self, unstopped: Container[int]) -> None:
+    def set_unstopped_leaders(self, unstopped: Container[int]) -> None:
         """Take the news of which deposed leaders have yet to report."""
-        if [tracker for tracker in self.ledger.trackers.values() if tracker.await_only(unstopped)]:
+        if [tracker for tracker in self.ledger.trackers.values() if tracker.set_unstopped_leaders(unstopped)]:
             self.hurry()
 
     def plan(self) -> None:
         """Plan anew if the last plan is out of date."""
         if self.ledger.clock.time() < self._good_until:
             return
-        outlook = Outlook(self.ledger)
+        outlook = SnapshotBuilder(self.ledger)
         decisions = plan(outlook.snapshot(), self._rng)
         self._good_until = outlook.next_change or float("inf")
         self._changed.set()
@@ -158,7 +158,7 @@ class Engine:
 
     def preview(self, controls: Controls) -> list[Decision]:
         """What a plan would decide under these controls. Equal inputs give equal previews."""
-        return plan(Outlook(self.ledger, controls).snapshot(), random.Random(0))
+        return plan(SnapshotBuilder(self.ledger, controls).snapshot(), random.Random(0))
 
     def make_batch(self, place: Place, count: int) -> Batch[Any]:
         requests = self.ledger.demand.of(place.entry, place.client)
@@ -182,7 +182,7 @@ class Engine:
         }
         for name, runner in self.runners.items():
             successor = new.get(name, runner.backend) if name in config.backends else None
-            live = self.ledger.census.counts(scopes.backend(name)).total
+            live = self.ledger.pilots.counts(scopes.backend(name)).total
             if live and (successor is None or queue_of(successor) != queue_of(runner.backend)):
                 raise ReloadError(
                     f"the back end {name} still has {live} live pilots, so it cannot be dropped or pointed "

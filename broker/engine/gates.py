@@ -3,22 +3,23 @@
 from functools import cached_property
 
 from broker.config.effective import Entry, SubEntry
-from broker.engine.census import health_key
-from broker.engine.controls import Controls, signature
-from broker.engine.ledger import Ledger
-from broker.engine.rooms import Rooms
 from broker.model import scopes
 from broker.model.controls import ClosureKind
 from broker.model.decisions import Reason
 from broker.model.pilots import Place
+from broker.model.scopes import Scope
 from broker.model.units import format_time
+from broker.state.controls import Controls, signature
+from broker.state.ledger import Ledger
+from broker.state.pilots import health_key
+from broker.state.quotas import Quotas
 
 _COUNTED = {"max_idle", "max_total", "max_held"}
 
 
 class Gates:
     def __init__(
-        self, ledger: Ledger, controls: Controls, rooms: Rooms, now: float, changes: list[float]
+        self, ledger: Ledger, controls: Controls, rooms: Quotas, now: float, changes: list[float]
     ) -> None:
         self._ledger = ledger
         self._controls = controls
@@ -52,7 +53,7 @@ class Gates:
             return self._unlisted(place, within)
         return self._closure(within, launch.pilot.walltime) or self._unlisted(place, within)
 
-    def _closure(self, within: tuple[str, ...], walltime: float | None) -> Reason | None:
+    def _closure(self, within: tuple[Scope, ...], walltime: float | None) -> Reason | None:
         for scope in reversed(within):
             for closure in self._controls.closures(scope):
                 code = "downtime" if closure.kind is ClosureKind.DOWNTIME else "paused"
@@ -69,7 +70,7 @@ class Gates:
                     self._changes.append(closure.start - walltime)
         return None
 
-    def _unlisted(self, place: Place, within: tuple[str, ...]) -> Reason | None:
+    def _unlisted(self, place: Place, within: tuple[Scope, ...]) -> Reason | None:
         backend = scopes.backend(place.backend)
         if why := self._ledger.tracker(place.backend).unlisted:
             return Reason("unlisted", backend, f"nothing is submitted to {place.backend}: {why}")

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 
-from broker.engine.ledger import Ledger
-from broker.engine.outlook import Outlook
-from broker.engine.rates import WINDOWS
+from broker.engine.snapshot import SnapshotBuilder
 from broker.model.pilots import State
 from broker.model.records import Pilot
-from broker.policy.room import Room
+from broker.model.scopes import Scope
+from broker.policy.quota import Quota
 from broker.policy.spending import spent_before_hold
+from broker.state.ledger import Ledger
+from broker.state.rates import WINDOWS
 
 _ALREADY_COUNTED = ("max_total", "max_held")
 
@@ -39,9 +40,9 @@ def releasable(ledger: Ledger, pilots: Iterable[Pilot]) -> Verdict:
 class _Admission:
     def __init__(self, ledger: Ledger) -> None:
         self._config = ledger.config
-        self._outlook = Outlook(ledger)
-        self._rooms: dict[str, list[Room]] = {}
-        self._taken: dict[Room, int | Decimal] = defaultdict(int)
+        self._outlook = SnapshotBuilder(ledger)
+        self._rooms: dict[str, list[Quota]] = {}
+        self._taken: dict[Quota, int | Decimal] = defaultdict(int)
 
     def admit(self, pilot: Pilot) -> str | None:
         """Take room for the pilot, or say what is in the way."""
@@ -67,13 +68,13 @@ class _Admission:
             self._taken[room] += cost
         return None
 
-    def _rooms_of(self, scope: str) -> list[Room]:
+    def _rooms_of(self, scope: Scope) -> list[Quota]:
         if scope not in self._rooms:
             rooms = self._outlook.rooms.of(scope)
             self._rooms[scope] = [room for room in rooms if room.key not in _ALREADY_COUNTED]
         return self._rooms[scope]
 
-    def _cost(self, room: Room, pilot: Pilot) -> int | Decimal:
+    def _cost(self, room: Quota, pilot: Pilot) -> int | Decimal:
         if room.key != "budget":
             return 1
         # Its reservation stands for the next run; what is new is the cost of the last one.

@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
-from broker.backends.protocol import Accepted, Backend, BackendError, Batch, InDoubt, Listing, Refused
-from broker.engine.census import health_key
-from broker.engine.clock import wait_for
+from broker.backends.protocol import Backend, BackendError, Batch
 from broker.engine.releases import releasable
 from broker.model.pilots import Ending, PilotRef, Place
 from broker.model.records import BatchRecord, Pilot, Terms
+from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.text import brief
+from broker.state.clock import wait_for
+from broker.state.pilots import health_key
 from broker.store.database import StoreError
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ class Runner:
         if began > self._doubted:
             tracker.unlisted = None
         ledger.health.take_proofs(ledger.clock.time())
-        ledger.tell()
+        ledger.log_summary()
         self._engine.outdate()
         with suppress(StoreError):
             await ledger.journal.flush()
@@ -213,7 +214,7 @@ class Runner:
 
     def _refused(self, place: Place, count: int, reason: str, *, retry_smaller: bool) -> str:
         ledger = self._ledger
-        ledger.happened[place.entry, "refused"] += count
+        ledger.event_counts[place.entry, "refused"] += count
         if retry_smaller:
             log.info("batch refused; trying fewer", **health_key(place)._asdict(), count=count, reason=reason)
             ledger.batch_sizes.cut(place, count, reason)
@@ -281,7 +282,7 @@ class Runner:
                         await self.remove(pilots, why, spare_started=spare_started)
             if chores.release:
                 await self.release(chores.release, "the fault may have passed")
-            if spent := list(self._ledger.spent_batches[self.name]):
+            if spent := list(self._ledger.finished_batches[self.name]):
                 await self.backend.clean_up(spent)
                 self._ledger.cleaned_up(self.name, len(spent))
         except Exception as error:

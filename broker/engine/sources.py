@@ -10,11 +10,12 @@ import structlog
 from broker.config.effective import ANY_CLIENT, Config
 from broker.config.tables import Limits
 from broker.demand.protocol import Source, SourceError
-from broker.engine.demand import SourceState
-from broker.engine.outlook import Outlook
+from broker.engine.snapshot import SnapshotBuilder
 from broker.model.pilots import Counts, PilotRef, Place, State
-from broker.policy.room import ANY_NUMBER
-from broker.policy.snapshot import Way
+from broker.model.scopes import Scope
+from broker.policy.quota import ANY_NUMBER
+from broker.policy.snapshot import Candidate
+from broker.state.demand import SourceState
 
 if TYPE_CHECKING:
     from broker.engine.engine import Engine
@@ -32,7 +33,7 @@ class SourceReader:
         self._engine = engine
         self._ledger = engine.ledger
         self._state = self._ledger.demand.sources[source.name] = SourceState(source.speaks_for)
-        self._outlook: Outlook | None = None
+        self._outlook: SnapshotBuilder | None = None
 
     async def keep_reading(self) -> None:
         while True:
@@ -67,24 +68,24 @@ class SourceReader:
     def shadow(self) -> bool:
         return self._engine.shadow
 
-    def counts(self, scope: str) -> Counts:
-        return self._ledger.census.counts(scope)
+    def counts(self, scope: Scope) -> Counts:
+        return self._ledger.pilots.counts(scope)
 
-    def limits(self, scope: str) -> Limits:
+    def limits(self, scope: Scope) -> Limits:
         limits = self._ledger.controls.limits(self.config, scope)
-        return Limits.model_validate({key: each.value for key, each in limits.items() if key != "budget"})
+        return Limits(**{key: each.value for key, each in limits.items() if key != "budget"})
 
     def places(self, entry: str) -> Iterable[Place]:
-        return list(self._ledger.census.places(entry))
+        return list(self._ledger.pilots.places(entry))
 
     def pilots(self, place: Place, state: State) -> Sequence[PilotRef]:
-        return [pilot.ref for pilot in self._ledger.census.at(place, state)]
+        return [pilot.ref for pilot in self._ledger.pilots.at(place, state)]
 
     def unsent(self, place: Place) -> int:
-        return sum(not pilot.at_site for pilot in self._ledger.census.at(place, State.IDLE))
+        return sum(not pilot.at_site for pilot in self._ledger.pilots.at(place, State.IDLE))
 
     def downtime(self, entry: str) -> str | None:
-        self._outlook = self._outlook or Outlook(self._ledger)
+        self._outlook = self._outlook or SnapshotBuilder(self._ledger)
         ways = self._outlook.ways(replace(self.config.entries[entry], allowed_clients=None), ANY_CLIENT)
         closed = [way.closed for way in ways if way.closed and way.closed.code in _BY_OPERATORS]
         return closed[0].text if len(closed) == len(ways) else None
@@ -100,8 +101,8 @@ class SourceReader:
         shared = [max(each[room] for each in fits) for room in fits[0] if all(room in each for each in fits)]
         return min([sum(min(each.values(), default=ANY_NUMBER) for each in fits), *shared])
 
-    def _open_ways(self, entry: str, client: str) -> list[Way]:
+    def _open_ways(self, entry: str, client: str) -> list[Candidate]:
         if entry not in self.config.entries:
             return []
-        self._outlook = self._outlook or Outlook(self._ledger)
+        self._outlook = self._outlook or SnapshotBuilder(self._ledger)
         return [way for way in self._outlook.ways(self.config.entries[entry], client) if way.closed is None]

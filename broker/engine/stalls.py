@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 
 from broker.config.effective import Entry
-from broker.engine.ledger import Ledger
 from broker.model.health import HealthKey
 from broker.model.pilots import State
+from broker.state.ledger import Ledger
 
 Stalls = tuple[Mapping[str, int], Collection[str]]
 
@@ -17,7 +17,7 @@ def stalls(ledger: Ledger, entry: Entry, client: str, now: float) -> Stalls:
     """
     if entry.upkeep.stall_after is None:
         return {}, ()
-    lately, memo = now - entry.upkeep.stall_after, ledger.census.memo(entry.name)
+    lately, memo = now - entry.upkeep.stall_after, ledger.pilots.memo(entry.name)
     if client not in memo or not memo[client][0] <= lately < memo[client][1]:
         memo[client] = lately, *_look(ledger, entry, client, lately)
     found: Stalls = memo[client][2]
@@ -26,7 +26,7 @@ def stalls(ledger: Ledger, entry: Entry, client: str, now: float) -> Stalls:
 
 def _look(ledger: Ledger, entry: Entry, client: str, lately: float) -> tuple[float, Stalls]:
     """First comes the time that `lately` must reach for the answer to change."""
-    census = ledger.census
+    census = ledger.pilots
     oldest = [
         (place.sub_entry, next(iter(pilots)).since)
         for place in census.places(entry.name)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from enum import StrEnum
 
+from broker.model.scopes import Scope
+
 IN_FILE = "the configuration"  # The `who` of a downtime that the file gives.
 
 
@@ -11,8 +13,8 @@ IN_FILE = "the configuration"  # The `who` of a downtime that the file gives.
 class Override:
     """Replaces one limit of the file. A value of None lifts the limit."""
 
-    scope: str
-    key: str  # A key of `Limits`, or "budget".
+    scope: Scope
+    key: str  # One of `OVERRIDE_KEYS`.
     value: Decimal | None
     who: str
     at: float
@@ -30,7 +32,7 @@ class ClosureKind(StrEnum):
 class Closure:
     """Stops submission in a scope from `start` until `until`, or for good."""
 
-    scope: str
+    scope: Scope
     kind: ClosureKind
     who: str
     start: float

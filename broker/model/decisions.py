@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 
 from broker.model.pilots import Place
+from broker.model.scopes import Scope
 
 
 @dataclass(frozen=True, slots=True)
 class Reason:
     code: str  # A limit's key, or met, disabled, paused, downtime, unlisted, backoff, credential, budget.
-    scope: str
+    scope: Scope
     text: str
 
 

@@ -53,7 +53,7 @@ class Pilot:
     started: float | None = None
     on_node: bool = False
     reason: str = ""
-    passing: bool = False
+    hold_is_transient: bool = False  # `Seen.passing`
     at_site: bool = False
     site_job_id: str = ""
     node: str = ""

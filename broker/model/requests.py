@@ -1,6 +1,6 @@
 """Requests: how many pilots a client wants kept at an entry."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -33,3 +33,22 @@ class Request:
     scitoken_file: Path | None = None
     proxy_file: Path | None = None
     parameters: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Demand that became no request, and why: jobs that fit no entry, a rejected ad."""
+
+    text: str
+    client: str | None = None
+    entry: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """All that a source wants now. It replaces the last reading."""
+
+    requests: Sequence[Request]
+    notices: Sequence[Notice] = ()
+    joined: frozenset[tuple[str, str]] = frozenset()  # Batch and job id of pilots that are in their pool.
+    partial: bool = False  # Part of the demand could not be read, so no pilot counts as excess.

@@ -15,10 +15,10 @@ from broker.model import scopes
 from broker.model.decisions import Decision, Reason
 from broker.model.pilots import Place
 from broker.policy.fill import fill
-from broker.policy.room import ANY_NUMBER, Room
-from broker.policy.snapshot import Need, Snapshot, Way
+from broker.policy.quota import ANY_NUMBER, Quota
+from broker.policy.snapshot import Candidate, Need, Snapshot
 
-Taken = dict[Room, int | Decimal]
+Taken = dict[Quota, int | Decimal]
 
 
 @dataclass(slots=True, eq=False)
@@ -26,7 +26,7 @@ class _Progress:
     """One need while it is planned. Numbers are by sub-entry."""
 
     need: Need
-    ways: dict[str, Way]  # The open ones.
+    ways: dict[str, Candidate]  # The open ones.
     dealt: dict[str, int] | None = None  # The `glideinwms` selection places no more than this.
     granted: dict[str, int] = field(default_factory=dict)
     claimed: dict[str, int] = field(default_factory=dict)
@@ -43,7 +43,7 @@ def plan(snapshot: Snapshot, rng: random.Random) -> list[Decision]:
     taken: Taken = {}
     everyone = [_begin(need, rng) for need in snapshot.needs]
     active = [each for each in everyone if each.need.shortfall or each.need.make_up]
-    users: dict[Room, Claims] = defaultdict(dict)
+    users: dict[Quota, Claims] = defaultdict(dict)
     for progress in active:
         for name, way in progress.ways.items():
             for room in way.rooms:
@@ -96,7 +96,7 @@ def _claim(progress: _Progress, taken: Taken, rng: random.Random) -> dict[str, i
 
 
 def _share(
-    room: Room, users: Claims, taken: Taken, snapshot: Snapshot, rng: random.Random
+    room: Quota, users: Claims, taken: Taken, snapshot: Snapshot, rng: random.Random
 ) -> list[_Progress]:
     """Cut the claims on one room to what it has, and return the needs that lost some."""
     draws = [
@@ -170,7 +170,7 @@ def _obstacle(progress: _Progress, taken: Taken, blocked: dict[str, Reason]) -> 
     ]
     if not full:
         return None if progress.ways else closed
-    reach: dict[Room, int] = defaultdict(int)
+    reach: dict[Quota, int] = defaultdict(int)
     for _, room in full:
         reach[room] += 1
     # The limit to name is the one that shuts most sub-entries, and among equals the widest.

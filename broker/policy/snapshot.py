@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 
 from broker.model.decisions import Reason
 from broker.model.pilots import Place
-from broker.policy.room import Room
+from broker.policy.quota import Quota
 
 
 @dataclass(frozen=True, slots=True)
-class Way:
+class Candidate:
     """One sub-entry, as one client finds it."""
 
     place: Place
     idle: int = 0  # The client's own.
-    rooms: Sequence[Room] = ()  # Every limit that binds a pilot here, the narrowest first.
+    rooms: Sequence[Quota] = ()  # Every limit that binds a pilot here, the narrowest first.
     closed: Reason | None = None
     starting: bool = True  # May take the pilots that make up for those stalled at a sibling.
 
@@ -26,7 +26,7 @@ class Need:
     entry: str
     client: str
     shortfall: int
-    ways: Sequence[Way]
+    ways: Sequence[Candidate]
     make_up: int = 0  # Wanted beyond the shortfall, in place of stalled pilots.
     round_robin: bool = False  # The `glideinwms` selection.
     by_request: Mapping[str, int] = field(default_factory=dict)  # Shortfalls by `Request.tag`.

@@ -29,4 +29,4 @@ def due_for_release(pilot: Pilot, settings: HeldSettings, now: float) -> bool:
 def is_curable(pilot: Pilot, settings: HeldSettings) -> bool:
     """One that its site still has is not removed, so releases must go on until one finds it again."""
     tries_left = pilot.releases < settings.releases or (pilot.at_site and settings.releases > 0)
-    return pilot.passing and not pilot.on_node and tries_left
+    return pilot.hold_is_transient and not pilot.on_node and tries_left

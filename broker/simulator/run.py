@@ -11,7 +11,6 @@ from functools import partial
 
 from broker import parts
 from broker.config.effective import Config
-from broker.engine.demand import REST, added_up
 from broker.engine.engine import Engine, Parts
 from broker.model import scopes
 from broker.model.pilots import Outcome, State
@@ -21,6 +20,7 @@ from broker.simulator.scenario import Outage, Scenario, Step
 from broker.simulator.standins import Forgetful, ModelBackend, Trusting, model_batch, stage_nothing
 from broker.simulator.virtual import VirtualClock, run_virtually
 from broker.simulator.world import World
+from broker.state.demand import REST, added_up
 from broker.store.changes import Saved
 
 _SAMPLES = 240

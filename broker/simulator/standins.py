@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from broker.backends.protocol import Accepted, Backend, BackendError, Batch, InDoubt, Listing, Refused
+from broker.backends.protocol import Backend, BackendError, Batch
 from broker.config.effective import Config
-from broker.engine.credentials import Credential, CredentialWatch, Kind
 from broker.model.pilots import Ending, Outcome, PilotRef, Place
+from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.requests import Request
 from broker.simulator.world import Job, World
+from broker.state.credentials import Credential, CredentialWatch, Kind
 from broker.store.changes import Changes
 from broker.store.store import Store
 

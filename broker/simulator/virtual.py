@@ -5,7 +5,7 @@ import selectors
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from broker.engine.clock import Clock
+from broker.state.clock import Clock
 
 T = TypeVar("T")
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
-from broker.engine.clock import Clock
 from broker.model.pilots import Ending, Outcome, Place, Seen, State
 from broker.simulator.scenario import Behaviour
+from broker.state.clock import Clock
 
 _FAILURE_TAKES = 5.0
 

@@ -12,7 +12,7 @@ class Changes:
 
     batches: dict[str, BatchRecord] = field(default_factory=dict)
     pilots: dict[int, Pilot] = field(default_factory=dict)
-    unmade: set[int] = field(default_factory=set)  # Pilots of refused batches.
+    cancelled: set[int] = field(default_factory=set)  # Pilots of refused batches.
     events: list[Event] = field(default_factory=list)
     spending: dict[SpendKey, Spend | None] = field(default_factory=dict)  # None deletes.
     notes: dict[tuple[str, str], Any] = field(default_factory=dict)  # JSON by kind and key; None deletes.
@@ -26,7 +26,7 @@ class Changes:
         """Take in the changes of a transaction that failed."""
         self.batches = earlier.batches | self.batches
         self.pilots = earlier.pilots | self.pilots
-        self.unmade |= earlier.unmade
+        self.cancelled |= earlier.cancelled
         self.events = earlier.events + self.events
         self.spending = earlier.spending | self.spending
         self.notes = earlier.notes | self.notes

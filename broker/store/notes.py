@@ -9,9 +9,9 @@ import structlog
 from pydantic import ConfigDict, NonNegativeInt, TypeAdapter, ValidationError
 from sqlalchemy import Connection
 
-from broker.config.tables import Limits
 from broker.model.controls import Closure, Override
 from broker.model.health import Health, HealthKey
+from broker.model.limits import OVERRIDE_KEYS
 from broker.model.requests import Request
 from broker.store import tables
 from broker.store.checks import DamagedRow, checked, unconverted
@@ -71,7 +71,7 @@ def _adapter(shape: Any) -> TypeAdapter[Any]:
 def _contradiction(key: str, record: object) -> str | None:
     """A limit or a pause with a damaged name would bind nothing."""
     match record:
-        case Override() if record.key not in (*Limits.model_fields, "budget"):
+        case Override() if record.key not in OVERRIDE_KEYS:
             return f"there is no limit {record.key}"
         case Override() if key.split(" ")[:2] != [record.scope, record.key]:
             return f"its value is about {record.key} of {record.scope}"

@@ -7,26 +7,19 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, case, false, func, or_, select, tuple_
 
+from broker.model.scopes import Scope
 from broker.store import tables
 from broker.store.notes import read as read_notes
 from broker.store.rows import Rows
 
 _pilots = tables.pilots.c
-# The columns that the names in a scope stand for. Groups are the configuration's, not the database's.
-_SCOPE_COLUMNS = {
-    ("entries",): (_pilots.entry,),
-    ("entries", "sub_entries"): (_pilots.entry, _pilots.sub_entry),
-    ("entries", "clients"): (_pilots.entry, _pilots.client),
-    ("clients",): (_pilots.client,),
-    ("backends",): (_pilots.backend,),
-}
 
 
 @dataclass(frozen=True, slots=True)
 class PilotFilter:
     """A pilot must pass every test that is given."""
 
-    scopes: Collection[str] | None = None
+    scopes: Collection[Scope] | None = None  # No groups: only the configuration knows them.
     ids: Collection[int] = ()
     client: str | None = None
     job: str | None = None  # Its job id, in the queue or at the site.
@@ -42,11 +35,10 @@ def _conditions(wanted: PilotFilter) -> list[ColumnElement[bool]]:
     found: list[ColumnElement[bool]] = []
     if wanted.scopes is not None:
         names: dict[tuple[str, ...], list[tuple[str, ...]]] = defaultdict(list)
-        for parts in (tuple(scope.split("/")) for scope in wanted.scopes):
-            names[parts[::2]].append(parts[1::2])
-        found.append(
-            or_(false(), *(tuple_(*_SCOPE_COLUMNS[shape]).in_(each) for shape, each in names.items()))
-        )
+        for scope in wanted.scopes:
+            names[tuple(scope.names)].append(tuple(scope.names.values()))
+        tests = (tuple_(*(_pilots[field] for field in fields)).in_(each) for fields, each in names.items())
+        found.append(or_(false(), *tests))
     state = case((_pilots.ended.is_(None), _pilots.state), else_="ended")  # A row keeps the last state seen.
     lists = (_pilots.id, wanted.ids), (state, wanted.states), (_pilots.outcome, wanted.outcomes)
     found += [column.in_(values) for column, values in lists if values]

@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Table, delete, exists, select, true
 
+from broker.model.limits import LONGEST_WINDOW
 from broker.store import history
-from broker.store.rows import LONGEST_RATE_WINDOW
 from broker.store.tables import audit, batches, events, pilots
 
 
@@ -17,7 +17,7 @@ class Expiry:
 
     def __init__(self, now: float, retention: float, export_destination: str | None) -> None:
         self.cutoff = now - retention
-        self._out_of_rates = now - LONGEST_RATE_WINDOW
+        self._out_of_rates = now - LONGEST_WINDOW
         self._destination = export_destination
 
     def find(self, connection: Connection, table: Table, most: int) -> Sequence[Any]:

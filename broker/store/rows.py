@@ -8,6 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, select
 
+from broker.model.limits import LONGEST_WINDOW
 from broker.model.pilots import Place
 from broker.model.records import BatchRecord, Pilot, Spend, SpendKey, Terms
 from broker.store import notes, tables
@@ -16,7 +17,6 @@ from broker.store.checks import checked, unconverted
 
 Rows = list[dict[str, Any]]
 PilotRows = dict[tuple[str, ...], list[tuple[object, ...]]]  # By their columns.
-LONGEST_RATE_WINDOW = 3600
 
 _BATCH_FIELDS = ("id", "count", "created", "probe", "result", "reason", "landed", "epoch")
 # In the order of `Pilot`'s fields, which follow its id, place, batch, terms, submission and state.
@@ -27,7 +27,7 @@ _PILOT_FIELDS = (
 _PLAIN_FIELDS = ("id", "batch", "submitted", *(name for name in _PILOT_FIELDS if name != "billing"))
 _LIVE_COLUMNS = (*Place._fields, *_PLAIN_FIELDS, "state", "billing")
 _ENDED_COLUMNS = (*_LIVE_COLUMNS, "ended", "outcome", "exit_code", "message", "revision")
-_plain_values = attrgetter(*_PLAIN_FIELDS)
+_plain_values = attrgetter(*("hold_is_transient" if name == "passing" else name for name in _PLAIN_FIELDS))
 
 
 def to_rows(changes: Changes) -> dict[str, Rows]:
@@ -72,7 +72,7 @@ def load(connection: Connection, now: float) -> Saved:
     wanted = (
         batches.c.id.in_(select(pilots.c.batch).where(pilots.c.ended.is_(None)))
         | batches.c.landed.is_(None)
-        | (batches.c.landed > now - LONGEST_RATE_WINDOW)
+        | (batches.c.landed > now - LONGEST_WINDOW)
     )
     columns = list(batches.c)
     query = unconverted(columns).where(wanted).order_by(batches.c.created)

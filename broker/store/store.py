@@ -130,7 +130,7 @@ def _write(
     for table in (tables.events, tables.audit):
         if new_rows[table.name]:
             connection.execute(insert(table), new_rows[table.name])
-    _delete(connection, tables.pilots, [(number,) for number in changes.unmade])
+    _delete(connection, tables.pilots, [(number,) for number in changes.cancelled])
     _delete(connection, tables.spending, [key for key, spend in changes.spending.items() if spend is None])
     _delete(connection, tables.notes, [key for key, value in changes.notes.items() if value is None])
     for old, new in changes.renames.items():

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
-from broker.engine.journal import Journal
+from broker.state.journal import Journal
 from broker.store import notes
 from broker.store.database import StoreError
 from broker.store.token_log import TokenLog

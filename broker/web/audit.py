@@ -3,8 +3,8 @@
 import asyncio
 from collections import Counter
 
-from broker.engine.ledger import Ledger
 from broker.model.records import AuditRecord
+from broker.state.ledger import Ledger
 from broker.web.access import without_secrets
 
 # For each token, and apart for its refusals and its changes. All callers without a token count as one.

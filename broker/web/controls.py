@@ -8,16 +8,17 @@ from typing import Annotated, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
-from broker.config.fields import Count
+from broker.config.tables import with_limit_fields
 from broker.engine.chores import may_be_running
-from broker.engine.controls import Control, Controls
 from broker.engine.engine import Engine
-from broker.engine.rooms import Rooms
 from broker.model import controls as stored
 from broker.model import decisions
 from broker.model.controls import IN_FILE, ClosureKind
 from broker.model.pilots import State
+from broker.model.scopes import Scope
 from broker.model.units import format_time
+from broker.state.controls import Control, Controls
+from broker.state.quotas import Quotas
 from broker.web import status
 from broker.web.models import (
     Closure,
@@ -60,14 +61,9 @@ class Temporary(Explained):
     ttl: Lifetime | None = Field(None, description="How long it lasts; without it, until it is lifted.")
 
 
-class NewLimits(Temporary):
+class NewLimits(with_limit_fields(Temporary)):  # type: ignore[misc]
     """A key that is absent stays as it is; null lifts the limit."""
 
-    max_idle: Count | None = None
-    max_total: Count | None = None
-    max_held: Count | None = None
-    max_per_minute: Count | None = None
-    max_per_hour: Count | None = None
     budget: Annotated[float, Field(ge=0, le=1e15)] | None = Field(
         None, description="In the unit and for the period of the scope's budget in the file."
     )
@@ -197,18 +193,20 @@ async def resume(call: Call, query: Target, body: Explained) -> Change:
     return await _change(call, "resume", selected, query.dry_run, body.reason, drop=lifted)
 
 
-def _scope(call: Call) -> str:
+def _scope(call: Call) -> Scope:
     return existing(call.engine, call.url_path.removeprefix(f"{API}/").removesuffix("/limits"))
 
 
-def _liftable(call: Call, selected: Iterable[str]) -> list[stored.Closure]:
+def _liftable(call: Call, selected: Iterable[Scope]) -> list[stored.Closure]:
     """The file's downtimes would come back with the next reload."""
     closures = (each for scope in selected for each in call.ledger.controls.closures(scope))
     return [each for each in closures if each.who != IN_FILE]
 
 
 def _closure(call: Call, kind: ClosureKind, start: float, body: Temporary) -> stored.Closure:
-    return stored.Closure("", kind, call.caller.name, start, body.ttl and start + body.ttl, body.reason)
+    return stored.Closure(
+        Scope.of(), kind, call.caller.name, start, body.ttl and start + body.ttl, body.reason
+    )
 
 
 async def _close(call: Call, query: Target, closure: stored.Closure) -> Change:
@@ -217,7 +215,7 @@ async def _close(call: Call, query: Target, closure: stored.Closure) -> Change:
     return await _change(call, closure.kind.value, selected, query.dry_run, closure.reason, put=closures)
 
 
-async def _set_limits(call: Call, selected: list[str], dry_run: bool, body: NewLimits) -> Change:
+async def _set_limits(call: Call, selected: list[Scope], dry_run: bool, body: NewLimits) -> Change:
     values, until = body.values, body.ttl and call.now + body.ttl
     for scope in selected if "budget" in values else ():
         if scope not in call.engine.config.budgets:
@@ -230,7 +228,7 @@ async def _set_limits(call: Call, selected: list[str], dry_run: bool, body: NewL
     return await _change(call, "set limits", selected, dry_run, body.reason, put=overrides)
 
 
-async def _reset_limits(call: Call, selected: list[str], query: Reset) -> Change:
+async def _reset_limits(call: Call, selected: list[Scope], query: Reset) -> Change:
     overrides = [each for scope in selected for each in call.ledger.controls.overrides(scope)]
     lifted = [each for each in overrides if not query.key or each.key in query.key]
     return await _change(call, "reset limits", selected, query.dry_run, query.reason, drop=lifted)
@@ -239,7 +237,7 @@ async def _reset_limits(call: Call, selected: list[str], query: Reset) -> Change
 async def _change(
     call: Call,
     action: str,
-    selected: list[str],
+    selected: list[Scope],
     dry_run: bool,
     reason: str,
     *,
@@ -265,7 +263,7 @@ async def _change(
         scopes=selected,
         set=list(map(_shown, put)),
         lifted=list(map(_shown, drop)),
-        limits=status.limits(engine, selected, call.now, Rooms(ledger, controls, call.now, [])),
+        limits=status.limits(engine, selected, call.now, Quotas(ledger, controls, call.now, [])),
         closures=[Closure.model_validate(each) for scope in around for each in controls.closures(scope)],
         effects=_effects(engine, controls) if dry_run else [],
         removes=removes,
@@ -282,13 +280,13 @@ def _shown(control: Control) -> Override | Closure:
     return (Override if isinstance(control, stored.Override) else Closure).model_validate(control)
 
 
-def _around(engine: Engine, selected: Iterable[str], entries: Iterable[str]) -> list[str]:
+def _around(engine: Engine, selected: Iterable[Scope], entries: Iterable[str]) -> list[Scope]:
     return list(dict.fromkeys([*(scope for name in entries for scope in scopes_at(engine, name)), *selected]))
 
 
-def _idle(call: Call, selected: Collection[str]) -> list[str]:
+def _idle(call: Call, selected: Collection[Scope]) -> list[str]:
     """A client need not be declared, so a misspelt one cannot be refused."""
-    clients = {scope: scope.split("/")[-1] for scope in selected if scope.split("/")[-2] == "clients"}
+    clients = {scope: scope.client for scope in selected if scope.client}
     names = entry_names(call.engine) if clients else ()
     known = {*call.engine.config.clients, *(each for name in names for each in clients_at(call.engine, name))}
     return [scope for scope, client in clients.items() if client not in known]
@@ -332,7 +330,7 @@ def _drained(engine: Engine, put: Sequence[Control]) -> tuple[int, int]:
     drains = [each for each in put if isinstance(each, stored.Closure) and each.kind is ClosureKind.DRAIN]
     if not drains:
         return 0, 0
-    census, drained, running = engine.ledger.census, {each.scope for each in drains}, drains[0].remove_running
+    census, drained, running = engine.ledger.pilots, {each.scope for each in drains}, drains[0].remove_running
     pilots = [
         pilot
         for entry in census.entries()

@@ -1,10 +1,12 @@
 """Serves the dashboard's files. They hold no data, so they need no token: the page calls the REST API."""
 
+import json
 from importlib import resources
 from pathlib import PurePath
 
 from aiohttp import web
 
+from broker.model.limits import LIMITS
 from broker.web.routes import Call, Problem
 
 # Trusted types make the browser refuse any text that a script would have it parse as markup.
@@ -21,6 +23,7 @@ _FILES = {
     for file in (resources.files("broker.web") / "static").iterdir()
     if (suffix := PurePath(file.name).suffix) in _TYPES
 }
+_FILES["limits.js"] = f"export const KEYS = {json.dumps(list(LIMITS))};\n".encode(), _TYPES[".js"]
 
 
 async def get_file(call: Call) -> web.Response:

@@ -14,10 +14,11 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.metrics_core import Metric
 
 from broker.engine.engine import Engine
-from broker.engine.rooms import Rooms
 from broker.model import scopes
 from broker.model.controls import Closure, Override
 from broker.model.pilots import Counts, Outcome
+from broker.model.scopes import Scope
+from broker.state.quotas import Quotas
 from broker.web import status
 from broker.web.routes import Call
 from broker.web.selection import entry_names
@@ -124,7 +125,7 @@ def _parts(engine: Engine) -> Iterator[Row]:
         yield "source_up", (name,), not source.error
         yield "source_notices", (name,), len(source.reading.notices)
     for name, backend in status.backends(engine).items():
-        counts = engine.ledger.census.counts(scopes.backend(name))
+        counts = engine.ledger.pilots.counts(scopes.backend(name))
         yield "backend_up", (name,), backend.ok
         yield "backend_cycles_total", (name,), backend.cycles
         yield "backend_cycle_seconds", (name,), backend.cycle_seconds
@@ -135,7 +136,11 @@ def _parts(engine: Engine) -> Iterator[Row]:
 
 
 def _entries(engine: Engine, names: list[str]) -> Iterator[Row]:
-    census, happened, requests = engine.ledger.census, engine.ledger.happened, engine.ledger.demand.by_entry()
+    census, happened, requests = (
+        engine.ledger.pilots,
+        engine.ledger.event_counts,
+        engine.ledger.demand.by_entry(),
+    )
     outcomes = [outcome.value for outcome in Outcome]
     for name in names:
         entry = engine.config.entries.get(name)
@@ -159,7 +164,7 @@ def _entries(engine: Engine, names: list[str]) -> Iterator[Row]:
 
 def _clients(engine: Engine, names: list[str]) -> Iterator[Row]:
     """Anyone may be a client, so past a number those that the file does not declare share one name."""
-    census, declared = engine.ledger.census, engine.config.clients
+    census, declared = engine.ledger.pilots, engine.config.clients
     requested: Counter[str] = Counter()
     for clients in engine.ledger.demand.by_entry().values():
         requested.update({client: sum(each.idle for each in own) for client, own in clients.items()})
@@ -203,7 +208,7 @@ def _controls(engine: Engine, now: float) -> Iterator[Row]:
     closures = (each for each in controls if isinstance(each, Closure) and each.start <= now)
     for labels in dict.fromkeys((each.scope, each.kind.value) for each in closures):
         yield "closed", labels, 1
-    rooms = Rooms(engine.ledger, controls, now, [])
+    rooms = Quotas(engine.ledger, controls, now, [])
     for scope in dict.fromkeys(_named_scopes(engine)):
         for room in rooms.of(scope):
             if room.key != "budget":
@@ -218,7 +223,7 @@ def _controls(engine: Engine, now: float) -> Iterator[Row]:
         yield "budget_renews_timestamp_seconds", (budget.scope,), budget.renews
 
 
-def _named_scopes(engine: Engine) -> Iterator[str]:
+def _named_scopes(engine: Engine) -> Iterator[Scope]:
     """Those that the file or an override names; so not every client that `client_limits` binds."""
     config = engine.config
     for name, entry in config.entries.items():

@@ -3,12 +3,22 @@
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, WithJsonSchema
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PlainSerializer,
+    WithJsonSchema,
+)
+from pydantic_core.core_schema import literal_schema
 
 from broker.config.fields import Period
 from broker.model.controls import ClosureKind
+from broker.model.limits import OVERRIDE_KEYS
 
 _LONGEST_DURATION = 40
 
@@ -53,7 +63,7 @@ Lifetime = Annotated[
 Text = Annotated[str, Field(max_length=500)]
 Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value)]  # `?dry_run` alone is true.
 RowId = Annotated[int, Field(ge=0, lt=2**63)]
-LimitKey = Literal["max_idle", "max_total", "max_held", "max_per_minute", "max_per_hour", "budget"]
+LimitKey = Annotated[str, GetPydanticSchema(lambda *_: literal_schema(list(OVERRIDE_KEYS)))]
 
 
 class DryRun(Query):

@@ -17,6 +17,7 @@ from broker.glideinwms.output import decode
 from broker.model import records, scopes
 from broker.model.messages import WITHHELD
 from broker.model.pilots import Outcome, PilotRef, State
+from broker.model.scopes import Scope
 from broker.store import queries
 from broker.web.models import Body, DryRun, Explained, Lifetime, Page, Reply, RowId, Text, Time
 from broker.web.routes import Call, Problem, unknown
@@ -225,14 +226,13 @@ def _filter(call: Call, query: Filter) -> queries.PilotFilter:
     )
 
 
-def _without_groups(engine: Engine, selected: Iterable[str]) -> Iterator[str]:
+def _without_groups(engine: Engine, selected: Iterable[Scope]) -> Iterator[Scope]:
     for scope in selected:
-        kind, _, name = scope.partition("/")
-        if kind != "groups":
+        if scope.group is None:
             yield scope
             continue
         for entry in engine.config.entries.values():
-            members = (sub for sub in entry.sub_entries.values() if name in sub.groups)
+            members = (sub for sub in entry.sub_entries.values() if scope.group in sub.groups)
             yield from (scopes.sub_entry(entry.name, sub.name) for sub in members)
 
 
@@ -259,7 +259,7 @@ async def _live(call: Call, query: Choice) -> list[records.Pilot]:
         )
     wanted = _filter(call, query)
     ids = await call.read(lambda db: queries.pilot_ids(db, wanted))
-    return [pilot for number in ids if (pilot := call.ledger.census.pilots.get(number))]
+    return [pilot for number in ids if (pilot := call.ledger.pilots.by_id.get(number))]
 
 
 def _action(query: Choice, matched: list[records.Pilot], chosen: list[records.Pilot]) -> Action:

@@ -6,9 +6,9 @@ from typing import Annotated
 from pydantic import Field
 
 from broker.config.fields import Count, Name
-from broker.engine.demand import REST
 from broker.model import requests as stored
 from broker.model import scopes
+from broker.state.demand import REST
 from broker.web.access import Role
 from broker.web.models import Body, Lifetime, Query, Reply, Request
 from broker.web.routes import Call, Problem, unknown

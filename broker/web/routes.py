@@ -13,8 +13,8 @@ from sqlalchemy import Connection
 
 from broker.config.effective import Config
 from broker.engine.engine import Engine
-from broker.engine.ledger import Ledger
 from broker.model.records import AuditRecord
+from broker.state.ledger import Ledger
 from broker.store.database import StoreError
 from broker.web.access import Caller, Role, Tokens
 from broker.web.audit import LimitedAudit

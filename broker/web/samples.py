@@ -58,7 +58,7 @@ async def get_samples(call: Call, query: Span) -> Samples:
 
 
 def _sample(engine: Engine, name: str) -> Sample:
-    counts = engine.ledger.census.counts(scopes.entry(name))
+    counts = engine.ledger.pilots.counts(scopes.entry(name))
     requests = engine.ledger.demand.by_entry().get(name, {})
     requested = sum(each.idle for own in requests.values() for each in own)
     return Sample(requested, counts.idle, counts.running, counts.held)

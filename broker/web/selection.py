@@ -10,6 +10,7 @@ from pydantic import Field
 from broker.config.effective import Entry, SubEntry
 from broker.engine.engine import Engine
 from broker.model import scopes
+from broker.model.scopes import Scope
 from broker.web.models import Query
 from broker.web.routes import Problem, unknown
 
@@ -32,7 +33,7 @@ class Selection(Query):
         return bool(self.scope or self.host or self.where)
 
 
-def select(engine: Engine, selection: Selection) -> list[str]:
+def select(engine: Engine, selection: Selection) -> list[Scope]:
     """Never empty: a pattern that matches nothing is an error."""
     if not selection.selects:
         raise Problem(400, "say where: give a scope, a host or an attribute")
@@ -47,13 +48,15 @@ def select(engine: Engine, selection: Selection) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def existing(engine: Engine, scope: str) -> str:
+def existing(engine: Engine, text: str) -> Scope:
     """A scope that has left the file exists while it has pilots, overrides or closures."""
     ledger = engine.ledger
-    if not scopes.is_scope(scope):
-        raise Problem(404, f"{scope} is not a scope: write {', '.join(scopes.SHAPES)}")
+    try:
+        scope = Scope.parse(text)
+    except ValueError:
+        raise Problem(404, f"{text} is not a scope: write {', '.join(scopes.SHAPES)}") from None
     if engine.config.limits_of(scope) is None and not (
-        ledger.census.counts(scope).total
+        ledger.pilots.counts(scope).total
         or ledger.controls.overrides(scope)
         or ledger.controls.closures(scope)
     ):
@@ -64,25 +67,25 @@ def existing(engine: Engine, scope: str) -> str:
 
 
 def known_entry(engine: Engine, name: str) -> str:
-    if name not in engine.config.entries and name not in engine.ledger.census.entries():
+    if name not in engine.config.entries and name not in engine.ledger.pilots.entries():
         raise unknown("entry", name, entry_names(engine))
     return name
 
 
 def entry_names(engine: Engine) -> list[str]:
     """The file's entries, and then those that have left it but still have pilots."""
-    return list(dict.fromkeys([*engine.config.entries, *engine.ledger.census.entries()]))
+    return list(dict.fromkeys([*engine.config.entries, *engine.ledger.pilots.entries()]))
 
 
 def clients_at(engine: Engine, entry: str) -> list[str]:
     """Those with a request or with pilots."""
-    with_pilots = {place.client for place in engine.ledger.census.places(entry)}
+    with_pilots = {place.client for place in engine.ledger.pilots.places(entry)}
     return sorted(with_pilots.union(engine.ledger.demand.by_entry().get(entry, ())))
 
 
-def scopes_at(engine: Engine, name: str) -> list[str]:
+def scopes_at(engine: Engine, name: str) -> list[Scope]:
     """Every scope that binds some pilot of the entry, its own first."""
-    entry, places = engine.config.entries.get(name), engine.ledger.census.places(name)
+    entry, places = engine.config.entries.get(name), engine.ledger.pilots.places(name)
     subs = entry.sub_entries.values() if entry else ()
     clients = [*clients_at(engine, name), *(entry.limits_by_client if entry else ())]
     found = [
@@ -98,9 +101,9 @@ def scopes_at(engine: Engine, name: str) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def entries_in(engine: Engine, selected: Collection[str]) -> list[str]:
-    named = {scope.split("/")[1] for scope in selected if scope.startswith("entries/")}
-    wide = {scope for scope in selected if not scope.startswith("entries/")}
+def entries_in(engine: Engine, selected: Collection[Scope]) -> list[str]:
+    named = {scope.entry for scope in selected}
+    wide = {scope for scope in selected if scope.entry is None}
     return [
         name
         for name in entry_names(engine)
@@ -108,7 +111,7 @@ def entries_in(engine: Engine, selected: Collection[str]) -> list[str]:
     ]
 
 
-def _known(engine: Engine) -> Iterator[str]:
+def _known(engine: Engine) -> Iterator[Scope]:
     config = engine.config
     for name in entry_names(engine):
         yield from scopes_at(engine, name)
@@ -118,9 +121,9 @@ def _known(engine: Engine) -> Iterator[str]:
     yield from (change.scope for change in engine.ledger.controls)
 
 
-def _matching(engine: Engine, pattern: str, known: Callable[[], Collection[str]]) -> list[str]:
+def _matching(engine: Engine, pattern: str, known: Callable[[], Collection[Scope]]) -> list[Scope]:
     pattern = pattern.strip("/")
-    pattern = pattern if "/" in pattern else scopes.entry(pattern)
+    pattern = pattern if "/" in pattern else f"entries/{pattern}"
     if not set(pattern) & set("*?["):
         return [existing(engine, pattern)]
     # With as many slashes on both sides, a star cannot reach across one.
@@ -131,20 +134,18 @@ def _matching(engine: Engine, pattern: str, known: Callable[[], Collection[str]]
     return found
 
 
-def _narrowed(engine: Engine, scope: str, selection: Selection) -> list[str]:
+def _narrowed(engine: Engine, scope: Scope, selection: Selection) -> list[Scope]:
     """An entry stands for itself where all its sub-entries match; otherwise only those that do are taken."""
-    kind, name, *rest = scope.split("/")
-    if kind != "entries":
+    if (name := scope.entry) is None:
         raise Problem(400, f"a host or an attribute selects among entries, which {scope} is not")
     entry = engine.config.entries.get(name)
     if entry is None or not all(_has(entry, condition) for condition in selection.where):
         return []
     subs = [sub.name for sub in entry.sub_entries.values() if _goes_through(engine, sub, selection.host)]
-    match rest:
-        case [] if len(subs) < len(entry.sub_entries):
-            return [scopes.sub_entry(name, sub) for sub in subs]
-        case ["sub_entries", sub]:
-            return [scope] if sub in subs else []
+    if scope.sub_entry is not None:
+        return [scope] if scope.sub_entry in subs else []
+    if scope.client is None and len(subs) < len(entry.sub_entries):
+        return [scopes.sub_entry(name, sub) for sub in subs]
     return [scope] if subs else []
 
 

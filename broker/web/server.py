@@ -68,7 +68,7 @@ async def serve(services: Callable[[], Services]) -> AsyncIterator[str]:
     app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_problems])
     for route in (*ROUTES, Route("GET", f"{API}/openapi.json", Role.CLIENT, _describe)):
         path = re.sub(r"\{(\w+)\}", lambda match: f"{{{match[1]}:{pattern_of(match[1])}}}", route.path)
-        add = _Door(services, route, settings.loopback).answer
+        add = _Endpoint(services, route, settings.loopback).answer
         app.router.add_route(route.method, path, add)
         if route.method == "GET":
             app.router.add_route("HEAD", path, add)
@@ -140,7 +140,7 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
     return response
 
 
-class _Door:
+class _Endpoint:
     """Stands before one route. `local` says that the server listens on a loopback address."""
 
     def __init__(self, services: Callable[[], Services], route: Route, local: bool) -> None:

@@ -6,15 +6,16 @@ from pathlib import Path
 
 from aiohttp import web
 
-from broker.engine.credentials import WARN_AHEAD, Kind, files_of
 from broker.engine.engine import Engine
-from broker.engine.outlook import Outlook
-from broker.engine.rooms import Rooms
+from broker.engine.snapshot import SnapshotBuilder
 from broker.model import scopes
 from broker.model.controls import Closure as StoredClosure
 from broker.model.controls import Override as StoredOverride
 from broker.model.health import Health, HealthKey
 from broker.model.pilots import Place
+from broker.model.scopes import Scope
+from broker.state.credentials import WARN_AHEAD, Kind, files_of
+from broker.state.quotas import Quotas
 from broker.web.models import (
     Budget,
     Closure,
@@ -189,9 +190,9 @@ async def get_entry(call: Call) -> EntryDetail:
 
 
 def entry_status(engine: Engine, name: str) -> EntryStatus:
-    census, entry = engine.ledger.census, engine.config.entries.get(name)
+    census, entry = engine.ledger.pilots, engine.config.entries.get(name)
 
-    def counts(scope: str) -> Counts:
+    def counts(scope: Scope) -> Counts:
         return Counts.model_validate(census.counts(scope))
 
     subs = [*(entry.sub_entries if entry else ()), *(place.sub_entry for place in census.places(name))]
@@ -220,7 +221,7 @@ def backends(engine: Engine) -> dict[str, BackendStatus]:
         for name, runner in engine.runners.items()
     }
     for name in engine.ledger.trackers.keys() - engine.config.backends.keys():
-        if count := engine.ledger.census.counts(scopes.backend(name)).total:
+        if count := engine.ledger.pilots.counts(scopes.backend(name)).total:
             error = (
                 f"it is not in the file, but its {count} pilots still count; `remove --force` forgets them"
             )
@@ -254,14 +255,14 @@ def in_use(engine: Engine, key: HealthKey, now: float) -> bool:
     return not closed and any(request.idle for request in ledger.demand.of(key.entry, key.client))
 
 
-def closures(engine: Engine, within: Iterable[str]) -> list[Closure]:
+def closures(engine: Engine, within: Iterable[Scope]) -> list[Closure]:
     return [
         Closure.model_validate(each) for scope in within for each in engine.ledger.controls.closures(scope)
     ]
 
 
-def limits(engine: Engine, within: Iterable[str], now: float, rooms: Rooms | None = None) -> list[Limit]:
-    rooms = rooms or Rooms(engine.ledger, engine.ledger.controls, now, [])
+def limits(engine: Engine, within: Iterable[Scope], now: float, rooms: Quotas | None = None) -> list[Limit]:
+    rooms = rooms or Quotas(engine.ledger, engine.ledger.controls, now, [])
     found = []
     for scope in within:
         used = {room.key: round(room.used, 3) for room in rooms.of(scope)}
@@ -285,7 +286,7 @@ def derived_limits(engine: Engine, name: str) -> list[Limit]:
     entry, decisions = engine.config.entries.get(name), engine.decisions.get(name, ())
     if entry is None or len(entry.sub_entries) == 1:
         return []
-    outlook, demand = Outlook(engine.ledger), engine.ledger.demand
+    outlook, demand = SnapshotBuilder(engine.ledger), engine.ledger.demand
     clients = [each.client for each in decisions if each.wanted] or [each.client for each in decisions]
     ways = [way for client in clients for way in outlook.ways(entry, client, demand.of(name, client))]
     return [
@@ -295,13 +296,13 @@ def derived_limits(engine: Engine, name: str) -> list[Limit]:
     ]
 
 
-def budgets(engine: Engine, within: Iterable[str], now: float) -> list[Budget]:
+def budgets(engine: Engine, within: Iterable[Scope], now: float) -> list[Budget]:
     config, found = engine.config, []
     for limit in limits(engine, [scope for scope in within if scope in config.budgets], now):
         if limit.key != "budget":
             continue
-        budget = config.budgets[limit.scope]
-        standing = engine.ledger.budgets.standing(limit.scope, Decimal(limit.limit or 0), now)
+        budget = config.budgets[scope := Scope.parse(limit.scope)]
+        standing = engine.ledger.budgets.standing(scope, Decimal(limit.limit or 0), now)
         found.append(
             Budget(
                 **dict(limit) | {"used": round(standing.spent, 3)},

@@ -47,7 +47,7 @@ async def get_warnings(call: Call) -> Warnings:
 def stalled(engine: Engine, now: float) -> Iterator[tuple[HealthKey, int]]:
     """Where a client's pilots wait and none starts, with how many wait."""
     for entry in engine.config.entries.values():
-        for client in sorted({place.client for place in engine.ledger.census.places(entry.name)}):
+        for client in sorted({place.client for place in engine.ledger.pilots.places(entry.name)}):
             for sub_entry, idle in stalls(engine.ledger, entry, client, now)[0].items():
                 if status.in_use(engine, key := HealthKey(entry.name, sub_entry, client), now):
                     yield key, idle
@@ -118,7 +118,7 @@ def _credentials(engine: Engine, now: float) -> Iterator[Item]:
 
 def _sites(engine: Engine, now: float) -> Iterator[Item]:
     """One of each kind for a sub-entry, however many clients it hits."""
-    census = engine.ledger.census
+    census = engine.ledger.pilots
     failing: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for key, health in status.backed_off(engine, now):
         failing[key.entry, key.sub_entry][key.client] = health.reason

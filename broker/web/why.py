@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from broker.engine.controls import signature
-from broker.engine.demand import added_up
 from broker.engine.engine import Engine
 from broker.engine.releases import releasable
 from broker.engine.stalls import stalls
@@ -14,6 +12,8 @@ from broker.model.pilots import Outcome, State
 from broker.model.records import Pilot
 from broker.model.units import format_duration, format_time
 from broker.policy.upkeep import is_curable
+from broker.state.controls import signature
+from broker.state.demand import added_up
 from broker.store import queries
 from broker.store.rows import Rows
 from broker.web import status
@@ -119,7 +119,7 @@ def _at_the_site(engine: Engine, name: str, now: float) -> Iterator[Finding]:
     for client in clients_at(engine, name):
         stalled = stalls(ledger, entry, client, now)[0] if entry else {}
         groups: dict[tuple[str, State], list[Pilot]] = {}
-        for pilot in ledger.census.of(name, client, *(state for state in State if state != State.RUNNING)):
+        for pilot in ledger.pilots.of(name, client, *(state for state in State if state != State.RUNNING)):
             groups.setdefault((pilot.place.sub_entry, pilot.state), []).append(pilot)
         for (sub, state), pilots in sorted(groups.items()):
             longest = format_duration(now - min(pilot.since for pilot in pilots))
@@ -155,11 +155,11 @@ def _left_alone(engine: Engine, name: str) -> Iterator[Finding]:
     ledger, settings = engine.ledger, engine.config.upkeep_of(name)
     for client in clients_at(engine, name):
         scope = scopes.entry_client(name, client)
-        curable = [p for p in ledger.census.of(name, client, State.HELD) if is_curable(p, settings.held)]
+        curable = [p for p in ledger.pilots.of(name, client, State.HELD) if is_curable(p, settings.held)]
         if reasons := Counter(releasable(ledger, curable).withheld.values()):
             text = f"{reasons.total()} held cannot be released now{_counted(reasons)}"
             yield Finding(code="held", scope=scope, client=client, text=text)
-        idle = list(ledger.census.of(name, client, State.IDLE))
+        idle = list(ledger.pilots.of(name, client, State.IDLE))
         at_site = 0 if settings.remove_at_site else sum(pilot.at_site for pilot in idle)
         if at_site > (requested := added_up(ledger.demand.of(name, client))[0]):
             text = (

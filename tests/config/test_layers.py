@@ -5,6 +5,7 @@ from pathlib import Path
 from broker.config.describe import changes, effective
 from broker.config.tables import Limits
 from broker.model.pilots import Place
+from broker.model.scopes import Scope
 from broker.parts import load_config
 
 
@@ -56,7 +57,7 @@ def test_limits_stop_at_the_entry_and_each_scope_has_its_own(load):
         "backends/one": Limits(),
         "entries/other": None,
     }
-    assert {scope: config.limits_of(scope) for scope in expected} == expected
+    assert {scope: config.limits_of(Scope.parse(scope)) for scope in expected} == expected
     assert "groups/g" in config.scopes_of(Place("one", "e", "t", "c"))
     assert "groups/g" not in config.scopes_of(Place("one", "e", "s", "c"))
 

@@ -2,6 +2,7 @@ import pytest
 
 from broker.model.controls import Closure, ClosureKind
 from broker.model.pilots import State
+from broker.model.scopes import Scope
 from broker.web.selection import Selection
 from broker.web.status import derived_limits, get_status
 from broker.web.warnings import get_warnings
@@ -71,7 +72,7 @@ async def test_a_back_off_is_not_shown_where_no_pilot_is_to_be_sent(rig, way_out
     if way_out == "withdraw":
         await rig.ask(0)
     elif way_out == "pause":
-        await rig.control(Closure("backends/one", ClosureKind.PAUSE, "ops", rig.clock.time()))
+        await rig.control(Closure(Scope.parse("backends/one"), ClosureKind.PAUSE, "ops", rig.clock.time()))
     else:
         await rig.engine.reload(rig.load("[entries.e]\nenabled = false"))
     assert await warnings(rig) == []
@@ -83,7 +84,9 @@ async def test_a_back_off_is_not_shown_where_no_pilot_is_to_be_sent(rig, way_out
 @simulated
 async def test_the_derived_limits_shown_are_those_that_bind(rig):
     await rig.start("[entries.e]\nlimits = { max_idle = 12 }\nsub_entries = { a = {}, b = {}, c = {} }")
-    await rig.control(Closure("entries/e/sub_entries/c", ClosureKind.PAUSE, "ops", rig.clock.time()))
+    await rig.control(
+        Closure(Scope.parse("entries/e/sub_entries/c"), ClosureKind.PAUSE, "ops", rig.clock.time())
+    )
     await rig.ask(50)
     assert rig.spread() == {"a": 6, "b": 6}
     assert [(each.limit, each.used) for each in derived_limits(rig.engine, "e")] == [(6, 6), (6, 6), (6, 0)]

@@ -6,9 +6,10 @@ from decimal import Decimal
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from broker.demand.protocol import Notice, Reading
-from broker.engine.demand import SourceState
 from broker.model.controls import Closure, ClosureKind, Override
+from broker.model.requests import Notice, Reading
+from broker.model.scopes import Scope
+from broker.state.demand import SourceState
 from broker.web import metrics
 from broker.web.routes import Call, Services
 from tests.engine.rig import SECOND_BACKEND
@@ -54,8 +55,8 @@ async def make_trouble(rig):
     await rig.start(CONFIG)
     rig.site(entry="well", slots=3)
     rig.site(entry="refusing").down = 1
-    await rig.control(Closure("entries/paused", ClosureKind.PAUSE, "ops", now))
-    await rig.control(Override("entries/well", "max_idle", Decimal(5), "ops", now))
+    await rig.control(Closure(Scope.parse("entries/paused"), ClosureKind.PAUSE, "ops", now))
+    await rig.control(Override(Scope.parse("entries/well"), "max_idle", Decimal(5), "ops", now))
     for entry in rig.engine.config.entries:
         await rig.ask(4, entry)
     rig.hold(rig.jobs(entry="held")[:2], "no proxy")

@@ -9,7 +9,6 @@ from functools import wraps
 from sqlalchemy import StaticPool, create_engine, select
 
 from broker import parts
-from broker.engine.demand import REST
 from broker.engine.engine import Engine, Parts
 from broker.model.pilots import State
 from broker.model.requests import Request
@@ -17,6 +16,7 @@ from broker.simulator.scenario import Behaviour
 from broker.simulator.standins import ModelBackend, model_batch, stage_nothing
 from broker.simulator.virtual import VirtualClock, run_virtually
 from broker.simulator.world import World
+from broker.state.demand import REST
 from broker.store import tables
 from broker.store.store import Store
 
@@ -142,7 +142,7 @@ class Rig:
             self.world.change(job, state=State.HELD, reason=reason, **facts)
 
     def counts(self, scope="entries/e"):
-        return self.ledger.census.counts(scope)
+        return self.ledger.pilots.counts(scope)
 
     def reason(self, entry="e", client="c"):
         return next(each.reason for each in self.engine.decisions[entry] if each.client == client)

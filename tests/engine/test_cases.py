@@ -2,9 +2,9 @@
 
 import pytest
 
-from broker.demand.protocol import Reading
 from broker.engine.sources import SourceReader
 from broker.model.pilots import Outcome, State
+from broker.model.requests import Reading
 from tests.engine.rig import simulated
 from tests.engine.test_limits import entry
 from tests.engine.test_upkeep import Scripted, wants

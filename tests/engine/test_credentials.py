@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from broker.engine.credentials import CredentialError, CredentialWatch, expiry
+from broker.state.credentials import CredentialError, CredentialWatch, expiry
 from tests.engine.test_upkeep import token
 
 NOW = 2_000_000_000

@@ -6,9 +6,10 @@ from itertools import pairwise
 import pytest
 
 from broker.engine import actions
-from broker.engine.outlook import Outlook
+from broker.engine.snapshot import SnapshotBuilder
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.pilots import Outcome, Place, State
+from broker.model.scopes import Scope
 from broker.simulator.standins import ModelBackend
 from tests.engine.rig import SECOND_BACKEND, simulated
 
@@ -73,7 +74,7 @@ async def test_sub_entries_share_what_those_with_a_limit_leave(rig):
     assert rig.spread() == {"s0": 5, "s1": 5, "s2": 2}
     assert (
         "a derived limit"
-        in Outlook(rig.ledger).rooms.derived(rig.engine.config.entries["e"], ())["s0"][0].note
+        in SnapshotBuilder(rig.ledger).rooms.derived(rig.engine.config.entries["e"], ())["s0"][0].note
     )
 
 
@@ -117,7 +118,9 @@ async def test_an_override_acts_at_once_survives_a_restart_and_runs_out(rig):
     await rig.start(entry(text="limits.max_idle = 2"))
     await rig.ask(10)
     now = rig.clock.time()
-    await rig.control(Override("entries/e", "max_idle", Decimal(5), "ops", now, now + 100, "a test"))
+    await rig.control(
+        Override(Scope.parse("entries/e"), "max_idle", Decimal(5), "ops", now, now + 100, "a test")
+    )
     assert len(rig.jobs()) == 5
     await rig.restart()
     assert "override by ops until" in rig.reason().text
@@ -129,7 +132,9 @@ async def test_an_override_acts_at_once_survives_a_restart_and_runs_out(rig):
 @simulated
 async def test_a_paused_sub_entry_leaves_its_share_to_the_others(rig):
     await rig.start(entry(2, "limits.max_idle = 10"))
-    await rig.control(Closure("entries/e/sub_entries/s0", ClosureKind.PAUSE, "ops", rig.clock.time()))
+    await rig.control(
+        Closure(Scope.parse("entries/e/sub_entries/s0"), ClosureKind.PAUSE, "ops", rig.clock.time())
+    )
     await rig.ask(10)
     assert rig.spread() == {"s1": 10}
 
@@ -140,7 +145,7 @@ async def test_a_downtime_closes_between_its_start_and_its_end(rig, drain_ahead,
     await rig.start(entry())
     now = rig.clock.time()
     downtime = Closure(
-        "backends/one", ClosureKind.DOWNTIME, "ops", now + 60, now + 600, drain_ahead=drain_ahead
+        Scope.parse("backends/one"), ClosureKind.DOWNTIME, "ops", now + 60, now + 600, drain_ahead=drain_ahead
     )
     await rig.control(downtime)
     await rig.ask(1)
@@ -154,7 +159,7 @@ async def test_a_downtime_closes_between_its_start_and_its_end(rig, drain_ahead,
 @simulated
 async def test_a_probe_passes_a_pause_but_not_a_limit(rig):
     await rig.start(entry(3, "enabled = false\nlimits.max_total = 2"))
-    await rig.control(Closure("entries/e", ClosureKind.PAUSE, "ops", rig.clock.time()))
+    await rig.control(Closure(Scope.parse("entries/e"), ClosureKind.PAUSE, "ops", rig.clock.time()))
     sent = await actions.probe(rig.engine, rig.engine.config.entries["e"], "c")
     await rig.wait(3600)
     assert rig.spread() == {"s0": 1, "s1": 1}

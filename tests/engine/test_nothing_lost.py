@@ -5,10 +5,11 @@ from decimal import Decimal
 import pytest
 
 from broker.backends.protocol import BackendError
-from broker.engine.clock import FOLLOW_AFTER
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.pilots import Outcome
+from broker.model.scopes import Scope
 from broker.simulator.standins import ModelBackend
+from broker.state.clock import FOLLOW_AFTER
 from broker.store import tables
 from tests.engine.rig import SECOND_BACKEND, InlineStore, simulated
 from tests.engine.test_limits import entry
@@ -19,12 +20,14 @@ BUDGET = 'budget = { core_hours = 30, period = "month" }'
 
 def closed(rig, kind=ClosureKind.PAUSE, seconds=None, **more):
     now = rig.clock.time()
-    return Closure("entries/e", kind, "ops", now, seconds and now + seconds, **more)
+    return Closure(Scope.parse("entries/e"), kind, "ops", now, seconds and now + seconds, **more)
 
 
 def max_idle(rig, value, seconds=None):
     now = rig.clock.time()
-    return Override("entries/e", "max_idle", Decimal(value), "ops", now, seconds and now + seconds)
+    return Override(
+        Scope.parse("entries/e"), "max_idle", Decimal(value), "ops", now, seconds and now + seconds
+    )
 
 
 def spent(rig):
@@ -130,7 +133,7 @@ async def test_a_clean_up_that_a_restart_came_before_is_still_made_and_only_once
 async def test_a_brief_jump_of_the_clock_changes_nothing(rig, jump):
     await rig.start(entry(text=BUDGET) + "[entries.f]")
     await rig.ask(5, expires=rig.clock.time() + DAY)
-    await rig.control(downtime := Closure("entries/f", ClosureKind.DOWNTIME, "ops", *_week(rig)))
+    await rig.control(downtime := Closure(Scope.parse("entries/f"), ClosureKind.DOWNTIME, "ops", *_week(rig)))
     await rig.ask(5, "f")
     rig.clock.offset += jump
     await rig.wait(75)
@@ -156,7 +159,7 @@ def _week(rig):
 @simulated
 async def test_a_start_under_a_clock_far_ahead_deletes_nothing_that_was_set(rig):
     await rig.start(entry())
-    await rig.control(Closure("entries/e", ClosureKind.DOWNTIME, "ops", *_week(rig)))
+    await rig.control(Closure(Scope.parse("entries/e"), ClosureKind.DOWNTIME, "ops", *_week(rig)))
     await rig.control(max_idle(rig, 1, DAY))
     await rig.ask(0, expires=rig.clock.time() + DAY)
     before = list(rig.ledger.controls), rig.ledger.demand.of("e", "c")

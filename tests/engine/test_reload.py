@@ -8,6 +8,7 @@ from broker.engine import actions
 from broker.engine.engine import ReloadError
 from broker.model.controls import Closure, ClosureKind
 from broker.model.pilots import Outcome
+from broker.model.scopes import Scope
 from broker.simulator.standins import ModelBackend
 from tests.engine.rig import SECOND_BACKEND, simulated
 
@@ -21,7 +22,7 @@ async def test_a_renamed_entry_keeps_its_pilots_history_rates_and_closures(rig, 
     await rig.start("[entries.e]\n" + limits)
     await rig.ask(4)
     rig.world.end(rig.jobs()[0], Outcome.COMPLETED)
-    await rig.control(Closure("entries/e/clients/other", ClosureKind.PAUSE, "ops", 0))
+    await rig.control(Closure(Scope.parse("entries/e/clients/other"), ClosureKind.PAUSE, "ops", 0))
     text = '[entries.new]\nformer_names = ["e"]\n' + limits
     await (rig.engine.reload(rig.load(text)) if by == "reload" else rig.restart(text))
     await rig.wait(30)
@@ -76,7 +77,7 @@ async def test_pilots_of_a_back_end_dropped_across_a_restart_count_until_they_ar
     await rig.restart("[entries.e]")
     assert rig.spread("backend") == {"two": 2}
     assert (
-        await actions.remove(rig.engine, rig.ledger.census.pilots.values(), "dead", running=False, force=True)
+        await actions.remove(rig.engine, rig.ledger.pilots.by_id.values(), "dead", running=False, force=True)
         == {}
     )
     await rig.wait(1)

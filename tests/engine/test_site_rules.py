@@ -5,13 +5,16 @@ from decimal import Decimal
 
 import pytest
 
-from broker.backends.protocol import BackendError, InDoubt, Refused
-from broker.engine import actions, credentials
+from broker.backends.protocol import BackendError
+from broker.engine import actions
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.health import HealthKey
 from broker.model.pilots import Outcome, State
+from broker.model.replies import InDoubt, Refused
+from broker.model.scopes import Scope
 from broker.model.text import LONGEST_TEXT
 from broker.simulator.standins import ModelBackend
+from broker.state import credentials
 from broker.store import tables
 from broker.web import why
 from tests.engine.rig import SECOND_BACKEND, simulated
@@ -151,7 +154,7 @@ async def test_other_removals_are_no_failure(rig, by):
     await rig.wait(3600)
     if by == "the broker":
         await actions.remove(
-            rig.engine, rig.ledger.census.pilots.values(), "asked", running=False, force=False
+            rig.engine, rig.ledger.pilots.by_id.values(), "asked", running=False, force=False
         )
     for job in rig.jobs():
         rig.world.end(job, Outcome.REMOVED)
@@ -217,11 +220,11 @@ async def test_a_job_more_than_was_submitted_is_counted_like_the_others(rig):
 
 
 def closure(kind):
-    return lambda rig: Closure("entries/e", kind, "ops", rig.clock.time())
+    return lambda rig: Closure(Scope.parse("entries/e"), kind, "ops", rig.clock.time())
 
 
 def override(key, value):
-    return lambda rig: Override("entries/e", key, Decimal(value), "ops", rig.clock.time())
+    return lambda rig: Override(Scope.parse("entries/e"), key, Decimal(value), "ops", rig.clock.time())
 
 
 @pytest.mark.parametrize(
@@ -241,7 +244,7 @@ async def test_a_release_obeys_closures_and_limits(rig, control, reason):
     await rig.control(change := control(rig))
     rig.hold([job := rig.jobs()[0]], passing=True)
     await rig.wait(1000)
-    await actions.release(rig.engine, rig.ledger.census.pilots.values(), "by hand")
+    await actions.release(rig.engine, rig.ledger.pilots.by_id.values(), "by hand")
     assert job.seen.state is State.HELD
     assert reason in said(rig).partition("1 held cannot be released now")[2]
     rig.ledger.controls.drop(change)
@@ -270,7 +273,7 @@ async def test_a_release_that_no_listing_has_shown_holds_idle_room_across_a_rest
     rig.hold(rig.jobs())
     await rig.wait(11)
     rig.world.queues["one"].down = 1  # For listings; the release gets through.
-    await actions.release(rig.engine, list(rig.ledger.census.pilots.values()), "by hand")
+    await actions.release(rig.engine, list(rig.ledger.pilots.by_id.values()), "by hand")
     await rig.restart()
     await rig.ask(1, "f")
     assert rig.spread("entry", State.IDLE) == {"e": 1}
@@ -335,7 +338,7 @@ async def test_a_pilot_that_has_reached_its_site_goes_only_where_the_entry_allow
         await rig.control(closure(ClosureKind.DRAIN)(rig))
     elif cause == "remove":
         await actions.remove(
-            rig.engine, rig.ledger.census.pilots.values(), "asked", running=False, force=False
+            rig.engine, rig.ledger.pilots.by_id.values(), "asked", running=False, force=False
         )
     await rig.wait(400)
     assert [job for job in pilots if not job.ending] == pilots[:left]

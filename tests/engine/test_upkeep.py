@@ -7,10 +7,11 @@ from itertools import pairwise
 import pytest
 
 from broker.backends import Refused
-from broker.demand.protocol import Reading, Source, SourceError
+from broker.demand.protocol import Source, SourceError
 from broker.model.controls import Closure, ClosureKind
 from broker.model.pilots import Outcome, Place, State
-from broker.model.requests import Removal, Request
+from broker.model.requests import Reading, Removal, Request
+from broker.model.scopes import Scope
 from broker.simulator.standins import ModelBackend
 from tests.engine.rig import simulated
 from tests.engine.test_limits import entry
@@ -164,7 +165,9 @@ async def test_a_drain_removes_running_pilots_only_when_told_to(rig, remove_runn
     await rig.start(entry())
     rig.site(slots=2)
     await rig.ask(5)
-    await rig.control(Closure("clients/c", ClosureKind.DRAIN, "ops", 0, remove_running=remove_running))
+    await rig.control(
+        Closure(Scope.parse("clients/c"), ClosureKind.DRAIN, "ops", 0, remove_running=remove_running)
+    )
     await rig.wait(30)
     assert len(rig.jobs()) == len(rig.jobs(State.RUNNING)) == left
 

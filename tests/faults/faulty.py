@@ -3,8 +3,9 @@
 import asyncio
 from copy import copy
 
-from broker.backends.protocol import BackendError, InDoubt, Refused
+from broker.backends.protocol import BackendError
 from broker.model.pilots import State
+from broker.model.replies import InDoubt, Refused
 from broker.simulator.standins import ModelBackend
 from broker.store.changes import Saved
 from broker.store.database import StoreError
@@ -45,7 +46,7 @@ class MemoryDisk:
 
     async def commit(self, changes):
         self._pilots |= {key: copy(pilot) for key, pilot in changes.pilots.items()}
-        self._pilots = {key: each for key, each in self._pilots.items() if key not in changes.unmade}
+        self._pilots = {key: each for key, each in self._pilots.items() if key not in changes.cancelled}
         self._batches |= {key: copy(batch) for key, batch in changes.batches.items()}
         self._spending |= changes.spending
         self._notes |= changes.notes

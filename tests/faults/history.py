@@ -6,15 +6,15 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
 
-from broker.engine.demand import REST
 from broker.engine.engine import Engine, Parts
-from broker.engine.rates import WINDOWS
 from broker.model.pilots import Outcome, State
 from broker.model.requests import Request
 from broker.simulator.scenario import Behaviour
 from broker.simulator.standins import model_batch, stage_nothing
 from broker.simulator.virtual import VirtualClock, run_virtually
 from broker.simulator.world import World
+from broker.state.demand import REST
+from broker.state.rates import WINDOWS
 from broker.store.database import StoreError
 from tests.faults.faulty import FaultyBackend, FaultyStore, Life
 
@@ -199,12 +199,12 @@ class History:
         for _ in range(4):
             await asyncio.sleep(21)
             true = {job.seen.job_id: (job.seen.place, job.seen.state) for job in self.world.jobs()}
-            pilots = self.engine.ledger.census.pilots.values()
+            pilots = self.engine.ledger.pilots.by_id.values()
             if len(pilots) == len(true) and {p.job_id: (p.place, p.state) for p in pilots} == true:
                 break
         else:
             self.world.broken.append("the broker's pilots are not those in the queues")
         await self.engine.ledger.journal.flush()
         stored = Counter(pilot.job_id for pilot in self.disk.load(self.clock.time()).pilots)
-        if stored != Counter(pilot.job_id for pilot in self.engine.ledger.census.pilots.values()):
+        if stored != Counter(pilot.job_id for pilot in self.engine.ledger.pilots.by_id.values()):
             self.world.broken.append("the store and the ledger differ")

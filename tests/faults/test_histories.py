@@ -8,10 +8,11 @@ import pytest
 import structlog
 
 from broker import parts
-from broker.backends.protocol import BackendError, Listing
-from broker.engine.journal import Journal
+from broker.backends.protocol import BackendError
 from broker.engine.runner import Runner
-from broker.engine.tracker import Tracker
+from broker.model.replies import Listing
+from broker.state.journal import Journal
+from broker.state.tracker import Tracker
 from tests.engine.rig import InlineStore
 from tests.faults.faulty import FaultyBackend, MemoryDisk
 from tests.faults.history import History, configuration

@@ -11,8 +11,8 @@ from broker.model.decisions import Reason
 from broker.model.pilots import Place
 from broker.policy.fill import depth_fill, fill
 from broker.policy.planner import plan
-from broker.policy.room import Room
-from broker.policy.snapshot import Need, Snapshot, Way
+from broker.policy.quota import Quota
+from broker.policy.snapshot import Candidate, Need, Snapshot
 
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 vessels = st.dictionaries(
@@ -55,7 +55,9 @@ def test_a_negative_count_is_refused():
 
 
 def need(client="c", entry="e", shortfall=10, rooms=(), subs=("s",), own=None, **more):
-    ways = [Way(Place("b", entry, sub, client), rooms=[*(own or {}).get(sub, ()), *rooms]) for sub in subs]
+    ways = [
+        Candidate(Place("b", entry, sub, client), rooms=[*(own or {}).get(sub, ()), *rooms]) for sub in subs
+    ]
     return Need(entry, client, shortfall, ways, **more)
 
 
@@ -65,9 +67,9 @@ def submitted(snapshot, seed=0):
 
 def random_snapshot(rng):
     def rooms(scope):
-        found = [Room("max_idle", scope, rng.randint(0, 40), rng.randint(0, 10))] * (rng.random() < 0.5)
+        found = [Quota("max_idle", scope, rng.randint(0, 40), rng.randint(0, 10))] * (rng.random() < 0.5)
         if rng.random() < 0.15:
-            found.append(Room("budget", scope, Decimal(rng.randint(0, 90)), Decimal(1), cost=costs.get))
+            found.append(Quota("budget", scope, Decimal(rng.randint(0, 90)), Decimal(1), cost=costs.get))
         return found
 
     costs, by_scope, needs = {}, {}, []
@@ -81,7 +83,7 @@ def random_snapshot(rng):
                 scopes = [entry + client, entry + sub, entry, *groups[sub], client, "backend"]
                 bound = [room for scope in scopes for room in by_scope.setdefault(scope, rooms(scope))]
                 closed = Reason("paused", entry, "paused") if rng.random() < 0.15 else None
-                ways.append(Way(place, rng.randint(0, 6), bound, closed))
+                ways.append(Candidate(place, rng.randint(0, 6), bound, closed))
             needs.append(Need(entry, client, rng.randint(0, 30), ways, round_robin=rng.random() < 0.2))
     return Snapshot(needs, {"a": 2})
 
@@ -119,7 +121,7 @@ def test_plans_pass_no_limit_stop_only_when_full_and_are_level():
 
 @pytest.mark.parametrize("contenders", ["sub-entries", "entries", "clients"])
 def test_ties_are_even_over_seeds(contenders):
-    shared = [Room("max_total", "backends/b", 1, 0)]
+    shared = [Quota("max_total", "backends/b", 1, 0)]
     needs = {
         "sub-entries": [need(rooms=shared, subs="wxyz")],
         "entries": [need(entry=name, rooms=shared) for name in "wxyz"],
@@ -141,13 +143,13 @@ def test_ties_are_even_over_seeds(contenders):
     ],
 )
 def test_clients_share_short_room(weights, live, wanted, expected):
-    shared = [Room("max_total", "entries/e", 12, 0)]
+    shared = [Quota("max_total", "entries/e", 12, 0)]
     needs = [need(client, shortfall=count, rooms=shared) for client, count in zip("ab", wanted, strict=True)]
     assert tuple(submitted(Snapshot(needs, weights, {"entries/e": live})).values()) == expected
 
 
 def test_a_client_gains_nothing_by_asking_at_more_entries_and_the_emptiest_entry_goes_first():
-    shared = [Room("max_total", "groups/g", 12, 0)]
+    shared = [Quota("max_total", "groups/g", 12, 0)]
     needs = [need("a", "e", 50, shared), need("a", "f", 50, shared), need("b", "e", 50, shared)]
     snapshot = Snapshot(needs, {}, {"groups/g": {"a": {"e": 4}, "b": {"e": 4}}})
     assert submitted(snapshot) == {("a", "e"): 1, ("a", "f"): 5, ("b", "e"): 6}
@@ -155,7 +157,7 @@ def test_a_client_gains_nothing_by_asking_at_more_entries_and_the_emptiest_entry
 
 @pytest.mark.parametrize(("round_robin", "placed"), [(True, 75), (False, 100)])
 def test_one_of_four_sub_entries_is_full(round_robin, placed):
-    full = {"w": [Room("max_idle", "entries/e/sub_entries/w", 5, 5)]}
+    full = {"w": [Quota("max_idle", "entries/e/sub_entries/w", 5, 5)]}
     [decision] = plan(
         Snapshot([need(shortfall=100, subs="wxyz", own=full, round_robin=round_robin)]), random.Random(0)
     )
@@ -169,7 +171,7 @@ def test_one_of_four_gateways_starts_nothing(round_robin, fewest, most):
     for seed in range(10):
         rng, idle, started = random.Random(seed), dict.fromkeys("wxyz", 0), 0
         for _ in range(240):
-            ways = [Way(Place("b", "e", sub, "c"), count) for sub, count in idle.items()]
+            ways = [Candidate(Place("b", "e", sub, "c"), count) for sub, count in idle.items()]
             [decision] = plan(
                 Snapshot([Need("e", "c", 20 - sum(idle.values()), ways, round_robin=round_robin)]), rng
             )

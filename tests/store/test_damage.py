@@ -7,12 +7,13 @@ from decimal import Decimal
 import pytest
 from structlog.testing import capture_logs
 
-from broker.engine.journal import Journal
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.health import Health
 from broker.model.pilots import Ending, Outcome, Place
 from broker.model.records import BatchRecord, Pilot, Spend, SpendKey, Terms
 from broker.model.requests import Request
+from broker.model.scopes import Scope
+from broker.state.journal import Journal
 from broker.store import history
 from broker.store.database import StoreError
 from broker.store.store import Store
@@ -47,7 +48,7 @@ DAMAGE = [
     ("notes", LIMIT, edit("max_idle", "max_idel"), "no limit max_idel"),
     ("notes", LIMIT, edit("entries/e", "entries/f"), "about max_idle of entries/f"),
     ("notes", PAUSE, edit('"pause"', '"nap"'), "value.kind is wrong"),
-    ("notes", PAUSE, edit("entries/e", "e"), "about a pause of e"),
+    ("notes", PAUSE, edit("entries/e", "e"), "'e' is not a scope"),
     ("notes", REQUEST, edit('"total"', '"totl"'), "value.totl is wrong"),
     ("notes", REQUEST, edit('"e"', '"f"'), "about f/c"),
     ("notes", "kind = 'health' AND key = 'e/s/c'", "value = '[]'", "value is wrong"),
@@ -65,8 +66,10 @@ async def fill(store):
     journal.pilot(Pilot(1, PLACE, "it's", Terms(), 1.0))
     journal.pilot(Pilot(2, PLACE, "it's", Terms(), 1.0, ending=Ending(Outcome.FAILED, ended=5)))
     journal.changes.spending[SpendKey(3, "e", "s", "c")] = Spend()
-    journal.note("override", "entries/e max_idle", Override("entries/e", "max_idle", Decimal(2), "ann", 1))
-    journal.note("closure", "entries/e pause", Closure("entries/e", ClosureKind.PAUSE, "ann", 1))
+    journal.note(
+        "override", "entries/e max_idle", Override(Scope.parse("entries/e"), "max_idle", Decimal(2), "ann", 1)
+    )
+    journal.note("closure", "entries/e pause", Closure(Scope.parse("entries/e"), ClosureKind.PAUSE, "ann", 1))
     journal.note("request", "e/c", Request("rest", "c/e", "c", "e", 5, 9))
     journal.note("request_seen", "e/c", 1.5)
     journal.note("health", "e/s/c", Health())

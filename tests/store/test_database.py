@@ -54,7 +54,7 @@ async def test_what_is_committed_is_loaded_as_it_was(store):
 async def test_none_deletes_and_refused_pilots_leave_no_row(store):
     key, pilot = SpendKey(3, "e", "s", "c"), Pilot(1, PLACE, "", Terms(), 1.0)
     await store.commit(Changes(pilots={1: pilot}, spending={key: Spend()}, notes={("kind", "key"): 1}))
-    await store.commit(Changes(unmade={1}, spending={key: None}, notes={("kind", "key"): None}))
+    await store.commit(Changes(cancelled={1}, spending={key: None}, notes={("kind", "key"): None}))
     saved = store.load(0)
     assert (saved.pilots, saved.spending, saved.notes) == ([], {}, {})
 

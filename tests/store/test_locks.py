@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 import pytest
 from sqlalchemy import event
 
-from broker.engine.journal import Journal
+from broker.state.journal import Journal
 from broker.store import queries
 from broker.store.database import StoreError
 

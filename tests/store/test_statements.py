@@ -6,6 +6,7 @@ import pytest
 
 from broker.model.pilots import Ending, Outcome, Place
 from broker.model.records import AuditRecord, BatchRecord, Event, Pilot, Terms
+from broker.model.scopes import Scope
 from broker.store import history, queries, samples
 from broker.store.changes import Changes
 from broker.store.retention import Expiry, unknown_batches
@@ -34,8 +35,8 @@ async def filled(store):
     ("wanted", "ids"),
     [
         ({}, [2]),
-        ({"live": None, "scopes": ["entries/e/clients/c", "backends/x"]}, [1]),
-        ({"live": None, "scopes": ["entries/e"]}, [2, 1]),
+        ({"live": None, "scopes": [Scope.parse("entries/e/clients/c"), Scope.parse("backends/x")]}, [1]),
+        ({"live": None, "scopes": [Scope.parse("entries/e")]}, [2, 1]),
         ({"live": False, "reason": "no 50%", "outcomes": ["failed"]}, [1]),
         ({"job": "7.0", "ids": [2, 2**40]}, [2]),
         ({"live": None, "scopes": []}, []),

@@ -14,18 +14,9 @@ from broker.backends.cluster.login import Command, Login
 from broker.backends.cluster.settings import ClusterSettings
 from broker.backends.cluster.work_dir import WorkDir, chunks, log_name
 from broker.backends.output import read_logs
-from broker.backends.protocol import (
-    Accepted,
-    Backend,
-    BackendError,
-    Batch,
-    Finding,
-    InDoubt,
-    Logs,
-    OptionsT,
-    Refused,
-)
+from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs, OptionsT
 from broker.model.pilots import Ending, Outcome, PilotRef
+from broker.model.replies import Accepted, InDoubt, Refused
 from broker.model.units import format_duration
 from broker.process.command import Result
 

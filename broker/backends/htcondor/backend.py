@@ -9,18 +9,9 @@ from typing import Any
 from broker.backends.htcondor import description, gridmanager
 from broker.backends.htcondor.settings import HTCondorOptions, HTCondorSettings
 from broker.backends.output import last_words, read_logs
-from broker.backends.protocol import (
-    Accepted,
-    Backend,
-    BackendError,
-    Batch,
-    Finding,
-    InDoubt,
-    Listing,
-    Logs,
-    Refused,
-)
+from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs
 from broker.model.pilots import Ending, Outcome, PilotRef, Seen
+from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.process.worker import Worker, WorkerError
 
 _SCHEDD = "broker.process.condor.schedd:Schedd"

@@ -21,20 +21,11 @@ from pydantic import Field
 from broker.backends.local import supervisor
 from broker.backends.local.supervisor import Queue, QueuedBatch
 from broker.backends.output import last_words, read_logs
-from broker.backends.protocol import (
-    BROKERS_ACCOUNT,
-    Accepted,
-    Backend,
-    BackendError,
-    Batch,
-    Finding,
-    Listing,
-    Logs,
-    Refused,
-)
+from broker.backends.protocol import BROKERS_ACCOUNT, Backend, BackendError, Batch, Finding, Logs
 from broker.config.fields import Count, Table
 from broker.config.tables import BackendSettings, Credentials
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
+from broker.model.replies import Accepted, Listing, Refused
 from broker.process.environment import inherited
 
 T = TypeVar("T")

@@ -17,8 +17,9 @@ from broker.backends.cluster.work_dir import chunks
 from broker.backends.lsf import bjobs, bqueues, bsub
 from broker.backends.lsf.bjobs import Job, Record
 from broker.backends.lsf.bsub import LsfOptions
-from broker.backends.protocol import BackendError, Batch, Finding, Listing
+from broker.backends.protocol import BackendError, Batch, Finding
 from broker.model.pilots import Ending, PilotRef
+from broker.model.replies import Listing
 
 # The arguments are the operator's, so the script itself sends the output where the broker looks for it.
 _PREAMBLE = (

@@ -15,12 +15,13 @@ from broker.backends.cluster.backend import IDS_AT_ONCE, ClusterBackend, walltim
 from broker.backends.cluster.login import Command
 from broker.backends.cluster.settings import ClusterSettings
 from broker.backends.cluster.work_dir import chunks
-from broker.backends.protocol import BackendError, Batch, Finding, Listing
+from broker.backends.protocol import BackendError, Batch, Finding
 from broker.backends.slurm import partitions, records, sbatch
 from broker.backends.slurm.commands import Commands
 from broker.backends.slurm.sbatch import SlurmOptions
 from broker.backends.slurm.squeue import Queue
 from broker.model.pilots import Ending, Outcome, PilotRef
+from broker.model.replies import Listing
 
 _SAFE_CTLD = (23, 11, 7)  # Before it, `scancel --ctld` of one pending task cancels its whole array.
 _NO_ACCOUNTING = "accounting storage is disabled"

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from broker.backends.cluster import tags
 from broker.backends.cluster.login import Login
-from broker.backends.protocol import BackendError, Listing
+from broker.backends.protocol import BackendError
 from broker.backends.slurm import records
 from broker.backends.slurm.commands import Commands
 from broker.backends.slurm.records import Row
 from broker.model.pilots import Ending, Seen
+from broker.model.replies import Listing
 
 _OUR_JOBS = ("--me", "--all", "--local", "--noheader")
 # --verbose prints the number of records first, so that a cut or a filter shows.

@@ -14,9 +14,9 @@ from broker.config.tables import SourceSettings
 from broker.demand.pool import entries
 from broker.demand.pool.entries import Census
 from broker.demand.pool.messages import JobGroup, Offer, Survey, Tag, Wanted
-from broker.demand.protocol import Notice, Reading, Source, SourceError, View
+from broker.demand.protocol import Source, SourceError, View
 from broker.model.pilots import PilotRef
-from broker.model.requests import Request
+from broker.model.requests import Notice, Reading, Request
 from broker.process.worker import Worker, WorkerError
 
 JOINS_WITHIN = 600.0  # A running pilot that is absent from the pool for longer no longer lowers demand.

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from broker.demand.protocol import Notice
 from broker.glideinwms.frontend.credentials import brought_by, proxies_of
 from broker.glideinwms.frontend.keys import Key
 from broker.glideinwms.frontend.rules import Rules
 from broker.glideinwms.frontend.senders import Ad, Doorman, Rejected, Sender, text
 from broker.glideinwms.orders import PARAM, WEB_OPTIONS, Order
-from broker.model.requests import Removal, Request
+from broker.model.requests import Notice, Removal, Request
 from broker.model.units import format_duration
 
 MAX_NOTICES = 1000

@@ -10,11 +10,11 @@ from broker.config.effective import Config
 from broker.config.fields import Period
 from broker.config.glideinwms import Factory
 from broker.config.tables import SourceSettings
-from broker.demand.protocol import Notice, Reading, Source, SourceError, View
+from broker.demand.protocol import Source, SourceError, View
 from broker.glideinwms import workdir
 from broker.glideinwms.frontend import ads
 from broker.glideinwms.frontend.rules import Door, Rules
-from broker.model.requests import Removal, Request
+from broker.model.requests import Notice, Reading, Removal, Request
 from broker.process.worker import Worker, WorkerError
 
 

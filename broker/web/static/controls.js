@@ -2,9 +2,9 @@
 
 import { call, pathOf } from "./api.js";
 import { h } from "./dom.js";
+import { KEYS } from "./limits.js";
 import { card, field, number, sentence, tokenField } from "./parts.js";
 
-const KEYS = ["max_idle", "max_total", "max_held", "max_per_minute", "max_per_hour"];
 const WHOLE = "\\d{1,12}";
 
 export class Controls {

@@ -1,4 +1,4 @@
-"""Room: what a limit has left. Counts, rates and budgets are all rows of this one kind."""
+"""Quota: what a limit has left. Counts, rates and budgets are all rows of this one kind."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,14 +6,15 @@ from decimal import Decimal
 
 from broker.model.decisions import Reason
 from broker.model.pilots import Place
+from broker.model.scopes import Scope
 
 ANY_NUMBER = 10**15
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Room:
+class Quota:
     key: str
-    scope: str
+    scope: Scope
     limit: int | Decimal
     used: int | Decimal
     note: str = ""  # Where the limit comes from, or when it has room again.

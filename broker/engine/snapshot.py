@@ -5,23 +5,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from broker.config.effective import Entry, SubEntry
-from broker.engine.census import health_key
-from broker.engine.controls import Controls
-from broker.engine.credentials import Kind, files_of
-from broker.engine.demand import added_up
 from broker.engine.gates import Gates
-from broker.engine.ledger import Ledger
-from broker.engine.rooms import Rooms
 from broker.engine.stalls import stalls
 from broker.model import scopes
 from broker.model.decisions import Reason
 from broker.model.pilots import Place, State
 from broker.model.requests import Request
-from broker.policy.room import Room
-from broker.policy.snapshot import Need, Snapshot, Way
+from broker.policy.quota import Quota
+from broker.policy.snapshot import Candidate, Need, Snapshot
+from broker.state.controls import Controls
+from broker.state.credentials import Kind, files_of
+from broker.state.demand import added_up
+from broker.state.ledger import Ledger
+from broker.state.pilots import health_key
+from broker.state.quotas import Quotas
 
 
-class Outlook:
+class SnapshotBuilder:
     """Good until the ledger changes, or until `next_change`. With other `controls`, a what-if."""
 
     def __init__(self, ledger: Ledger, controls: Controls | None = None) -> None:
@@ -31,7 +31,7 @@ class Outlook:
         controls = controls or ledger.controls
         proven = ledger.clock.proven()
         self._changes = [*controls.expire(self.now, proven), *ledger.demand.expire(self.now, proven)]
-        self.rooms = Rooms(ledger, controls, self.now, self._changes)
+        self.rooms = Quotas(ledger, controls, self.now, self._changes)
         self.gates = Gates(ledger, controls, self.rooms, self.now, self._changes)
         self._steered: Counter[str] = Counter()  # Pilots that this plan may send to each back end.
         self._watched: set[int] = set()  # Equal launches are one object.
@@ -48,7 +48,7 @@ class Outlook:
             for need in self.needs(entry, clients)
         ]
         weights = {name: client.weight for name, client in self._config.clients.items()}
-        return Snapshot(needs, weights, self._ledger.census.live())
+        return Snapshot(needs, weights, self._ledger.pilots.live())
 
     def needs(self, name: str, clients: Mapping[str, Sequence[Request]]) -> list[Need]:
         entry = self._config.entries.get(name)
@@ -63,13 +63,15 @@ class Outlook:
         by_request = {each.tag: 1 for each in requests if each.parameters}
         return Snapshot([Need(entry.name, client, 1, [way], by_request=by_request)])
 
-    def ways(self, entry: Entry, client: str, requests: Sequence[Request] = (), wanted: int = 0) -> list[Way]:
+    def ways(
+        self, entry: Entry, client: str, requests: Sequence[Request] = (), wanted: int = 0
+    ) -> list[Candidate]:
         share = -(-wanted // len(entry.sub_entries))
         return [self._way(entry, sub, client, requests, share) for sub in entry.sub_entries.values()]
 
     def _need(self, name: str, entry: Entry | None, client: str, requests: Sequence[Request]) -> Need:
         scope = scopes.entry_client(name, client)
-        counts = self._ledger.census.counts(scope)
+        counts = self._ledger.pilots.counts(scope)
         if len(requests) > 1:
             # An expired credential stops only the request that brought it.
             if any(each.idle and not self._own_problem(each) for each in requests):
@@ -91,7 +93,9 @@ class Outlook:
             met = f"these pilots meet the request for {idle} idle"
         if entry is None:
             gone = Reason("disabled", scopes.entry(name), f"the configuration has no entry {name}")
-            return Need(name, client, shortfall, [Way(Place("", name, "", client), closed=gone)], met=met)
+            return Need(
+                name, client, shortfall, [Candidate(Place("", name, "", client), closed=gone)], met=met
+            )
 
         stalled, starting = stalls(self._ledger, entry, client, self.now)
         made_up = min(sum(stalled.values()), idle) if starting else 0
@@ -107,7 +111,7 @@ class Outlook:
 
     def _apart(self, entry: str, request: Request) -> Request:
         """Its pilots serve no other request, so neither its surplus nor its unused total may add up."""
-        own = self._ledger.census.tagged(entry, request.client, request.tag)
+        own = self._ledger.pilots.tagged(entry, request.client, request.tag)
         total = None if request.total is None else max(request.total, own.total)
         idle = request.idle if total is None else min(request.idle, own.idle + total - own.total)
         return replace(request, idle=max(idle, own.idle), total=total)
@@ -117,7 +121,7 @@ class Outlook:
     ) -> dict[str, int]:
         if not any(request.tag for request in requests):
             return {}
-        census = self._ledger.census
+        census = self._ledger.pilots
         short: Counter[str] = Counter()
         for request in requests:
             short[request.tag] += request.idle
@@ -143,24 +147,24 @@ class Outlook:
         requests: Sequence[Request],
         share: int,
         probe: bool = False,
-    ) -> Way:
+    ) -> Candidate:
         ways = []
         for backend in sub.backends:
             place = Place(backend, entry.name, sub.name, client)
             closed = self.gates.closed(entry, sub, place, probe) or self._credential_gate(
                 sub, place, requests
             )
-            idle = self._ledger.census.counts(health_key(place)).idle
-            ways.append(Way(place, idle, () if closed else self.rooms.at(place, probe), closed))
+            idle = self._ledger.pilots.counts(health_key(place)).idle
+            ways.append(Candidate(place, idle, () if closed else self.rooms.at(place, probe), closed))
         way = ways[0] if len(ways) == 1 else min(ways, key=self._load)
         self._steered[way.place.backend] += 0 if way.closed else share
         return way
 
-    def _load(self, way: Way) -> tuple[bool, bool, float, int]:
+    def _load(self, way: Candidate) -> tuple[bool, bool, float, int]:
         """Of a pool's back ends, the healthy one with room and the fewest pilots comes first."""
         backend = way.place.backend
         full = any(not room.fits(way.place, 0) for room in way.rooms)
-        pilots = self._ledger.census.counts(scopes.backend(backend)).total
+        pilots = self._ledger.pilots.counts(scopes.backend(backend)).total
         avoided = self._ledger.health.avoided_until(way.place, self.now)
         return way.closed is not None, full, avoided, pilots + self._steered[backend]
 
@@ -187,7 +191,7 @@ class Outlook:
                 self._watched.add(id(launch))
                 self._ledger.credentials.problem(files_of(launch), self.now)
 
-    def derived(self, entry: Entry, ways: Sequence[Way]) -> Mapping[str, list[Room]]:
+    def derived(self, entry: Entry, ways: Sequence[Candidate]) -> Mapping[str, list[Quota]]:
         # A sub-entry that any client cannot use fully leaves its share to the others.
         shut = {way.place.sub_entry for way in ways if way.closed or self.rooms.is_probing(way.place)}
         return self.rooms.derived(entry, shut)
@@ -208,5 +212,5 @@ def _silenced(request: Request) -> Request:
     return replace(request, idle=0, total=0, scitoken_file=None, proxy_file=None)
 
 
-def _bound(way: Way, rooms: Sequence[Room]) -> Way:
-    return Way(way.place, way.idle, [*rooms, *way.rooms], way.closed, way.starting) if rooms else way
+def _bound(way: Candidate, rooms: Sequence[Quota]) -> Candidate:
+    return Candidate(way.place, way.idle, [*rooms, *way.rooms], way.closed, way.starting) if rooms else way

@@ -10,9 +10,10 @@ from typing import Self
 import structlog
 
 from broker.config.effective import Config
-from broker.engine.journal import Journal, from_note
 from broker.model.controls import IN_FILE, Closure, ClosureKind, Override
+from broker.model.scopes import Scope
 from broker.model.units import format_time
+from broker.state.journal import Journal, from_note
 from broker.store.changes import Saved
 
 log = structlog.get_logger()
@@ -68,7 +69,7 @@ class Controls:
     def __init__(self, journal: Journal, saved: Saved, now: float) -> None:
         self._journal: Journal | None = journal
         self._now = now  # Of the last `expire`. What has run out by then is hidden until it is deleted.
-        self._by_scope: dict[str, dict[str, Control]] = {}  # Then by the key of its note.
+        self._by_scope: dict[Scope, dict[str, Control]] = {}  # Then by the key of its note.
         stored: dict[str, Control] = {}
         stored |= {key: from_note(Override, value) for key, value in saved.notes.get("override", {}).items()}
         stored |= {key: from_note(Closure, value) for key, value in saved.notes.get("closure", {}).items()}
@@ -85,14 +86,14 @@ class Controls:
     def __iter__(self) -> Iterator[Control]:
         return iter([change for scope in self._by_scope for change in self._of(scope)])
 
-    def overrides(self, scope: str) -> list[Override]:
+    def overrides(self, scope: Scope) -> list[Override]:
         return [each for each in self._of(scope) if isinstance(each, Override)]
 
-    def closures(self, scope: str) -> list[Closure]:
+    def closures(self, scope: Scope) -> list[Closure]:
         """Also those that have not begun."""
         return [each for each in self._of(scope) if isinstance(each, Closure)]
 
-    def _of(self, scope: str) -> list[Control]:
+    def _of(self, scope: Scope) -> list[Control]:
         """The longest first, so that the last of each subject is the one in force."""
         if scope not in self._by_scope:
             return []
@@ -102,7 +103,7 @@ class Controls:
     def _stored(self) -> list[Control]:
         return [change for changes in self._by_scope.values() for change in changes.values()]
 
-    def limits(self, config: Config, scope: str) -> dict[str, Limit]:
+    def limits(self, config: Config, scope: Scope) -> dict[str, Limit]:
         """Each limit that the file or an override gives the scope, its budget included."""
         in_file = vars(config.limits_of(scope)) if config.limits_of(scope) else {}
         limits = {key: Limit(value, value) for key, value in in_file.items() if value is not None}
@@ -135,12 +136,11 @@ class Controls:
 
     def reconfigure(self, config: Config) -> None:
         for change in sorted(self._stored(), key=_end, reverse=True):
-            kind, name, *rest = change.scope.split("/")
             if change.who == IN_FILE:
                 self.drop(change)
-            elif kind == "entries" and name in config.renames:
+            elif name := config.renames.get(change.scope.entry or ""):
                 self.drop(change)
-                self.put(replace(change, scope="/".join([kind, config.renames[name], *rest])))
+                self.put(replace(change, scope=Scope.of(**change.scope.names | {"entry": name})))
         # Of two that start together the longer must stay.
         for downtime in sorted(config.downtimes, key=_end):
             self.put(downtime)

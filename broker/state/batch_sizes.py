@@ -7,8 +7,8 @@ with time: at a busy back end, a place may wait longer for its turn than a doubl
 
 from typing import NamedTuple
 
-from broker.engine.clock import Clock
 from broker.model.pilots import Place
+from broker.state.clock import Clock
 
 DOUBLES_EVERY = 30
 FORGOTTEN_AFTER = 600

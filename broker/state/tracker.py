@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import structlog
 
-from broker.backends.protocol import Accepted, InDoubt, Listing, Refused
 from broker.model.pilots import Ending, Outcome, PilotRef, Seen, State
 from broker.model.records import BatchRecord, Pilot
+from broker.model.replies import Accepted, InDoubt, Listing, Refused
 
 if TYPE_CHECKING:
-    from broker.engine.ledger import Ledger
+    from broker.state.ledger import Ledger
 
 log = structlog.get_logger()
 
@@ -63,7 +63,7 @@ class Tracker:
             if not pilot.job_id:
                 call.nameless.append(pilot)
 
-    def await_only(self, unstopped: Container[int]) -> bool:
+    def set_unstopped_leaders(self, unstopped: Container[int]) -> bool:
         """End deposed leaders' calls that are reported over, or can add nothing. True if there were any."""
         calls = [call for call in self._calls.values() if call.deposed]
         over = [call for call in calls if call.batch.epoch not in unstopped or not call.nameless]
@@ -90,7 +90,7 @@ class Tracker:
                     ledger.accept(pilot)
         elif isinstance(result, Refused) and not call.job_ids:
             del self._calls[call.batch.id]
-            ledger.unmake(call.batch, call.nameless, result.reason)
+            ledger.cancel_reservation(call.batch, call.nameless, result.reason)
             return
         else:
             ledger.doubt(call.batch, call.nameless, result.reason)
@@ -160,7 +160,7 @@ class Tracker:
                     del call.unlisted[pilot.id]
                     ended.append((pilot, endings.get(pilot.ref)))
             if settled and call.nameless:
-                ledger.land(call.batch, lost=len(call.nameless) == call.batch.count)
+                ledger.settle_batch(call.batch, lost=len(call.nameless) == call.batch.count)
                 call.nameless.clear()
         for pilot, ending in sorted(ended, key=lambda pair: (pair[1] and pair[1].ended) or 0):
             self._end(pilot, ending)
@@ -211,6 +211,6 @@ class Tracker:
         if call.ended is None:
             return
         if not call.nameless:
-            self._ledger.land(call.batch, lost=False)
+            self._ledger.settle_batch(call.batch, lost=False)
         if not call.unlisted:
             del self._calls[call.batch.id]

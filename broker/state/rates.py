@@ -8,10 +8,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 from broker.config.effective import Config
+from broker.model.limits import LIMITS, LONGEST_WINDOW
 from broker.model.pilots import Place
-from broker.store.rows import LONGEST_RATE_WINDOW
 
-WINDOWS = {"max_per_minute": 60, "max_per_hour": LONGEST_RATE_WINDOW}
+WINDOWS = {kind.key: kind.window for kind in LIMITS.values() if kind.window}
 
 
 class Rates:
@@ -49,7 +49,7 @@ class Rates:
         self._landed.append((at, place, count))
         for scope in self._config.scopes_of(place):
             self._landed_in[scope].append((at, count))
-        while self._landed[0][0] < at - LONGEST_RATE_WINDOW:
+        while self._landed[0][0] < at - LONGEST_WINDOW:
             for scope in self._config.scopes_of(self._landed.popleft()[1]):
                 self._landed_in[scope].popleft()
 

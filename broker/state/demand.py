@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 import structlog
 
 from broker.config.effective import Config
-from broker.demand.protocol import Reading
-from broker.engine.journal import Journal, from_note
-from broker.model.requests import Request
+from broker.model.requests import Reading, Request
+from broker.state.journal import Journal, from_note
 from broker.store.changes import Saved
 
 log = structlog.get_logger()

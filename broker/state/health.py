@@ -8,14 +8,14 @@ from dataclasses import replace
 import structlog
 
 from broker.config.effective import Config
-from broker.engine.census import health_key
-from broker.engine.journal import Journal, from_note
 from broker.model.health import Health, HealthKey
 from broker.model.messages import quoting
 from broker.model.pilots import Ending, Outcome, Place
 from broker.model.records import Pilot
 from broker.model.units import format_duration
 from broker.policy import backoff
+from broker.state.journal import Journal, from_note
+from broker.state.pilots import health_key
 from broker.store.changes import Saved
 
 log = structlog.get_logger()
@@ -25,7 +25,7 @@ _UNTRIED = Health()
 _AVOID_SECONDS = 300
 
 
-class HealthBook:
+class SiteHealth:
     def __init__(self, config: Config, journal: Journal, saved: Saved, rng: random.Random) -> None:
         self._config = config
         self._journal = journal

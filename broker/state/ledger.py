@@ -11,21 +11,21 @@ from math import inf
 import structlog
 
 from broker.config.effective import Config
-from broker.engine.batch_sizes import BatchSizes
-from broker.engine.budgets import Budgets
-from broker.engine.census import Census
-from broker.engine.clock import Clock, SteadyClock
-from broker.engine.controls import Controls
-from broker.engine.credentials import CredentialWatch
-from broker.engine.demand import Demand
-from broker.engine.health import HealthBook
-from broker.engine.journal import Journal
-from broker.engine.rates import Rates
-from broker.engine.tracker import Call, Tracker
 from broker.model.pilots import Ending, Outcome, Place, Seen, State
 from broker.model.records import BatchRecord, Pilot, Spend, Terms
 from broker.model.text import brief
 from broker.policy.spending import charge, reservation, spent_before_hold
+from broker.state.batch_sizes import BatchSizes
+from broker.state.budgets import Budgets
+from broker.state.clock import Clock, SteadyClock
+from broker.state.controls import Controls
+from broker.state.credentials import CredentialWatch
+from broker.state.demand import Demand
+from broker.state.health import SiteHealth
+from broker.state.journal import Journal
+from broker.state.pilots import LivePilots
+from broker.state.rates import Rates
+from broker.state.tracker import Call, Tracker
 from broker.store.changes import Saved
 from broker.store.store import Store
 
@@ -37,21 +37,21 @@ class Ledger:
         self.config = config
         self.clock = SteadyClock(clock, saved.notes.get("clock", {}).get("proven"))
         self.journal = Journal(store)
-        self.census = Census(config, ())
+        self.pilots = LivePilots(config, ())
         self.rates = Rates(config)
         self.budgets = Budgets(config, self.journal, saved)
-        self.health = HealthBook(config, self.journal, saved, rng)
+        self.health = SiteHealth(config, self.journal, saved, rng)
         self.controls = Controls(self.journal, saved, clock.time())
         self.demand = Demand(config, self.journal, saved, clock.time())
         self.batch_sizes = BatchSizes(clock)
         self.credentials = CredentialWatch()
         self.trackers: dict[str, Tracker] = {}
         # Since the daemon started, by entry and by "submitted", "refused", "started" or an outcome.
-        self.happened: Counter[tuple[str, str]] = Counter()
-        self.spent_batches: dict[str, list[str]] = defaultdict(list)  # By back end: ready for clean-up.
+        self.event_counts: Counter[tuple[str, str]] = Counter()
+        self.finished_batches: dict[str, list[str]] = defaultdict(list)  # By back end: ready for clean-up.
         for spent, backend in saved.notes.get("spent", {}).items():
-            self.spent_batches[backend].append(spent)
-        self._untold: Counter[tuple[str, str]] = Counter()
+            self.finished_batches[backend].append(spent)
+        self._unlogged: Counter[tuple[str, str]] = Counter()
         self._live_in_batch = Counter(pilot.batch for pilot in saved.pilots)
         self._live_batches = {key: saved.batches[key] for key in self._live_in_batch if key in saved.batches}
         self._places: dict[Place, Place] = {}
@@ -81,13 +81,13 @@ class Ledger:
         in_doubt = {pilot.batch for pilot in saved.pilots if not pilot.listed}
         for batch in saved.batches.values():
             if batch.id not in in_doubt:
-                self.land(batch, lost=False)
+                self.settle_batch(batch, lost=False)
 
     def _rewind(self, now: float) -> None:
         """The last daemon's clock may have been ahead of this one."""
         self.health.rewind(now)
         self.controls.rewind()
-        for pilot in self.census.pilots.values():
+        for pilot in self.pilots.by_id.values():
             pilot.since = min(pilot.since, now)
 
     def follow_clock(self) -> float:
@@ -96,13 +96,13 @@ class Ledger:
             log.warning("the clock has been set, and the broker now follows it", seconds=round(seconds))
             for part in (self.health, self.controls, self.demand):
                 part.shift(seconds)
-            for pilot in self.census.pilots.values():
+            for pilot in self.pilots.by_id.values():
                 pilot.since += seconds
                 self.journal.pilot(pilot)
         return seconds
 
     def reconfigure(self, config: Config) -> None:
-        self._configure(config, sorted(self.census.pilots.values(), key=lambda pilot: pilot.since))
+        self._configure(config, sorted(self.pilots.by_id.values(), key=lambda pilot: pilot.since))
 
     def _configure(self, config: Config, pilots: list[Pilot]) -> None:
         self.config = config
@@ -110,7 +110,7 @@ class Ledger:
         for pilot in pilots if config.renames else ():
             pilot.place = self._place(pilot.place)
         self.journal.changes.renames |= config.renames
-        self.census = Census(config, pilots)
+        self.pilots = LivePilots(config, pilots)
         self.rates = self.rates.reconfigured(config)
         for part in (self.budgets, self.health, self.controls, self.demand):
             part.reconfigure(config)
@@ -152,7 +152,7 @@ class Ledger:
         releasing.update(dict.fromkeys(pilots, self.clock.monotonic() + settle))
 
     def accept(self, pilot: Pilot) -> None:
-        self.census.move(pilot, State.IDLE)
+        self.pilots.move(pilot, State.IDLE)
         self.journal.pilot(pilot)
 
     def doubt(self, batch: BatchRecord, pilots: list[Pilot], reason: str) -> None:
@@ -162,7 +162,7 @@ class Ledger:
         batch.reason = reason
         self._keep(batch)
 
-    def unmake(self, batch: BatchRecord, pilots: list[Pilot], reason: str) -> None:
+    def cancel_reservation(self, batch: BatchRecord, pilots: list[Pilot], reason: str) -> None:
         """The batch was refused: all that it had reserved is given back."""
         batch.result, batch.reason, batch.landed = "refused", reason, self.clock.time()
         self._keep(batch)
@@ -170,9 +170,9 @@ class Ledger:
         self.budgets.book(batch.place, batch.created, Spend().plus(reservation(batch.terms), -batch.count))
         for pilot in pilots:
             self._drop(pilot)
-            self.journal.changes.unmade.add(pilot.id)
+            self.journal.changes.cancelled.add(pilot.id)
 
-    def land(self, batch: BatchRecord, *, lost: bool) -> None:
+    def settle_batch(self, batch: BatchRecord, *, lost: bool) -> None:
         """No more of the batch will arrive."""
         if batch.landed is not None:
             return
@@ -180,7 +180,7 @@ class Ledger:
         self._keep(batch)
         self.rates.end(batch.id, self.clock.monotonic())
         if not lost:
-            self.happened[batch.place.entry, "submitted"] += batch.count
+            self.event_counts[batch.place.entry, "submitted"] += batch.count
             self.health.accepted(batch.place)
             self.batch_sizes.let_grow(batch.place)
             return
@@ -238,7 +238,8 @@ class Ledger:
         if (
             pilot.listed
             and (pilot.state, pilot.on_node, pilot.billing) == (seen.state, on_node, billing)
-            and (pilot.native_state, pilot.reason, pilot.passing) == (seen.native_state, reason, seen.passing)
+            and (pilot.native_state, pilot.reason, pilot.hold_is_transient)
+            == (seen.native_state, reason, seen.passing)
             and (pilot.at_site, pilot.ended_at_site) == (seen.at_site, seen.ended)
             and (not seen.site_job_id or pilot.site_job_id == seen.site_job_id)
         ):
@@ -248,7 +249,7 @@ class Ledger:
         before = charge(pilot) if billing is not None and (starts or billing != pilot.billing) else None
         pilot.listed, pilot.on_node, pilot.billing = True, on_node, billing
         pilot.native_state, pilot.reason = sys.intern(native_state), sys.intern(reason)
-        pilot.passing, pilot.at_site, pilot.ended_at_site = seen.passing, seen.at_site, seen.ended
+        pilot.hold_is_transient, pilot.at_site, pilot.ended_at_site = seen.passing, seen.at_site, seen.ended
         pilot.site_job_id, pilot.node = site_job_id or pilot.site_job_id, node or pilot.node
         if starts:
             pilot.removal = ""  # It was spared.
@@ -263,7 +264,7 @@ class Ledger:
 
     def _change_state(self, pilot: Pilot, state: State, now: float) -> None:
         was = pilot.state
-        self.census.move(pilot, state)
+        self.pilots.move(pilot, state)
         if (was, state) != (State.IN_DOUBT, State.IDLE):
             pilot.since = now
         # Submission, start and end are in the pilot's own row.
@@ -274,14 +275,14 @@ class Ledger:
         ):
             self.journal.event(pilot, now, state.value, pilot.reason or pilot.native_state)
         if state is State.HELD and not pilot.on_node and not pilot.ended_at_site:
-            self._tell(pilot, "held")
+            self._count_event(pilot, "held")
             self.health.held(pilot, now)
 
     def end(self, pilot: Pilot, ending: Ending) -> None:
         self._drop(pilot)
         pilot.since = self.clock.time()
         self.explain(pilot, ending)
-        self._tell(pilot, ending.outcome.value)
+        self._count_event(pilot, ending.outcome.value)
 
     def explain(self, pilot: Pilot, ending: Ending) -> None:
         """Record how a pilot ended, or correct that from a record that came late."""
@@ -303,26 +304,26 @@ class Ledger:
 
     def cleaned_up(self, backend: str, count: int) -> None:
         """The first so many of its spent batches have left nothing behind."""
-        for batch in self.spent_batches[backend][:count]:
+        for batch in self.finished_batches[backend][:count]:
             self.journal.note("spent", batch, None)
-        del self.spent_batches[backend][:count]
+        del self.finished_batches[backend][:count]
 
-    def tell(self) -> None:
+    def log_summary(self) -> None:
         """Log what pilots have done since the last time: one line for an entry, however many they are."""
         by_entry: dict[str, dict[str, int]] = defaultdict(dict)
-        for (entry, what), count in self._untold.items():
+        for (entry, what), count in self._unlogged.items():
             by_entry[entry][what] = count
         for entry, counts in by_entry.items():
             log.info("pilots", entry=entry, **counts)
-        self.happened.update(self._untold)
-        self._untold.clear()
+        self.event_counts.update(self._unlogged)
+        self._unlogged.clear()
 
-    def _tell(self, pilot: Pilot, what: str) -> None:
-        self._untold[pilot.place.entry, what] += 1
+    def _count_event(self, pilot: Pilot, what: str) -> None:
+        self._unlogged[pilot.place.entry, what] += 1
 
     def _start(self, pilot: Pilot, started: float, now: float) -> None:
         pilot.started = started
-        self._tell(pilot, "started")
+        self._count_event(pilot, "started")
         self.health.started(pilot, now)
 
     def _recharge(self, pilot: Pilot, before: Spend) -> None:
@@ -343,16 +344,16 @@ class Ledger:
         self.journal.changes.notes["counter", "pilot"] = self._last_id
         pilot = Pilot(self._last_id, place, batch, terms, submitted, state, since=submitted)
         self._live_in_batch[batch] += 1
-        self.census.add(pilot)
+        self.pilots.add(pilot)
         self.journal.pilot(pilot)
         return pilot
 
     def _drop(self, pilot: Pilot) -> None:
-        self.census.discard(pilot)
+        self.pilots.discard(pilot)
         self._live_in_batch[pilot.batch] -= 1
         if not self._live_in_batch[pilot.batch]:
             del self._live_in_batch[pilot.batch]
             self._live_batches.pop(pilot.batch, None)
             if pilot.batch:
-                self.spent_batches[pilot.place.backend].append(pilot.batch)
+                self.finished_batches[pilot.place.backend].append(pilot.batch)
                 self.journal.note("spent", pilot.batch, pilot.place.backend)

@@ -25,10 +25,10 @@ def health_key(place: Place) -> HealthKey:
     return HealthKey(place.entry, place.sub_entry, place.client)
 
 
-class Census:
+class LivePilots:
     def __init__(self, config: Config, pilots: Iterable[Pilot]) -> None:
         self.config = config
-        self.pilots: dict[int, Pilot] = {}
+        self.by_id: dict[int, Pilot] = {}
         # By entry, place, state and id; those longest in their state come first.
         self._filed: dict[str, dict[Place, dict[State, dict[int, Pilot]]]] = {}
         self._counts: dict[str | HealthKey, Counts] = {}
@@ -41,14 +41,14 @@ class Census:
 
     def add(self, pilot: Pilot) -> None:
         place = pilot.place
-        self.pilots[pilot.id] = pilot
+        self.by_id[pilot.id] = pilot
         states = self._filed.setdefault(place.entry, {}).setdefault(place, {})
         states.setdefault(pilot.state, {})[pilot.id] = pilot
         self._differences[place, pilot.state] += 1
 
     def discard(self, pilot: Pilot) -> None:
         place = pilot.place
-        del self.pilots[pilot.id]
+        del self.by_id[pilot.id]
         places = self._filed[place.entry]
         states = places[place]
         del states[pilot.state][pilot.id]

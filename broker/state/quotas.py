@@ -7,20 +7,21 @@ from functools import cached_property
 
 from broker.config.effective import Entry
 from broker.config.tables import PilotSettings
-from broker.engine.census import health_key
-from broker.engine.controls import Controls, Limit
-from broker.engine.ledger import Ledger
-from broker.engine.rates import WINDOWS
 from broker.model import scopes
 from broker.model.pilots import Place, State
+from broker.model.scopes import Scope
 from broker.model.units import format_duration, format_time
-from broker.policy.room import Room
+from broker.policy.quota import Quota
 from broker.policy.selection import depth_fill_share, glideinwms_share
 from broker.policy.spending import reservation
+from broker.state.controls import Controls, Limit
+from broker.state.ledger import Ledger
+from broker.state.pilots import health_key
+from broker.state.rates import WINDOWS
 
 
-class Rooms:
-    """Each limit has one Room, shared by all places in its scope. `changes` gets the times they change."""
+class Quotas:
+    """Each limit has one Quota, shared by all places in its scope. `changes` gets the times they change."""
 
     def __init__(self, ledger: Ledger, controls: Controls, now: float, changes: list[float]) -> None:
         self._ledger = ledger
@@ -28,22 +29,22 @@ class Rooms:
         self._now = now
         self._changes = changes
         self._limits: dict[str, dict[str, Limit]] = {}
-        self._binding: dict[str, list[Room]] = {}
+        self._binding: dict[str, list[Quota]] = {}
         self._costs: dict[tuple[Place, str], Decimal | None] = {}
-        self._unknown_billing: dict[str, Room] = {}
+        self._unknown_billing: dict[str, Quota] = {}
 
-    def limits(self, scope: str) -> dict[str, Limit]:
+    def limits(self, scope: Scope) -> dict[str, Limit]:
         if scope not in self._limits:
             self._limits[scope] = self._controls.limits(self._ledger.config, scope)
         return self._limits[scope]
 
-    def of(self, scope: str) -> list[Room]:
+    def of(self, scope: Scope) -> list[Quota]:
         limits = self.limits(scope).items()
         return [
             self._room(scope, key, each.value, each.origin) for key, each in limits if each.value is not None
         ]
 
-    def at(self, place: Place, probe: bool = False) -> list[Room]:
+    def at(self, place: Place, probe: bool = False) -> list[Quota]:
         """All that bind a new pilot, derived limits aside."""
         rooms = [self._one_probe(place)] if self.is_probing(place) and not probe else []
         for scope in self._ledger.config.scopes_of(place):
@@ -55,19 +56,19 @@ class Rooms:
             rooms += self._until_billing_is_known(place, rooms)
         return rooms
 
-    def derived(self, entry: Entry, shut: Collection[str]) -> dict[str, list[Room]]:
+    def derived(self, entry: Entry, shut: Collection[str]) -> dict[str, list[Quota]]:
         """What the entry's selection derives for each sub-entry, while those in `shut` are not open."""
         own = {name: scopes.sub_entry(entry.name, name) for name in entry.sub_entries}
         idle, total = (self._value(scopes.entry(entry.name), key) for key in ("max_idle", "max_total"))
-        derived: dict[str, list[Room]] = {name: [] for name in own}
+        derived: dict[str, list[Quota]] = {name: [] for name in own}
         if entry.selection == "glideinwms":
             note = "derived: the entry's, divided by its sub-entries"
             for name, scope in own.items():
-                counts = self._ledger.census.counts(scope)
+                counts = self._ledger.pilots.counts(scope)
                 rows = ("max_idle", idle, counts.idle), ("max_total", total, counts.idle + counts.running)
                 for key, limit, used in rows:
                     if limit is not None:
-                        derived[name].append(Room(key, scope, glideinwms_share(limit, len(own)), used, note))
+                        derived[name].append(Quota(key, scope, glideinwms_share(limit, len(own)), used, note))
         elif idle is not None:
             note = "a derived limit: an even share of the entry's"
             limits = {name: self._value(scope, "max_idle") for name, scope in own.items()}
@@ -87,16 +88,16 @@ class Rooms:
         held = (pilot for pilot in pilots if pilot.state is State.HELD and not pilot.ending)
         return Counter(scope for pilot in held for scope in self._ledger.config.scopes_of(pilot.place))
 
-    def _value(self, scope: str, key: str) -> int | None:
+    def _value(self, scope: Scope, key: str) -> int | None:
         limit = self.limits(scope).get(key)
         return None if limit is None or limit.value is None else int(limit.value)
 
-    def _room(self, scope: str, key: str, limit: int | Decimal, note: str) -> Room:
+    def _room(self, scope: Scope, key: str, limit: int | Decimal, note: str) -> Quota:
         if key == "budget":
             return self._budget(scope, Decimal(limit), note)
         if key not in WINDOWS:
-            counted = getattr(self._ledger.census.counts(scope), key.removeprefix("max_"))
-            return Room(
+            counted = getattr(self._ledger.pilots.counts(scope), key.removeprefix("max_"))
+            return Quota(
                 key, scope, limit, counted + (self._releasing[scope] if key == "max_idle" else 0), note
             )
         used, wait = self._ledger.rates.use(scope, WINDOWS[key], int(limit), self._ledger.clock.monotonic())
@@ -109,9 +110,9 @@ class Rooms:
         if wait is not None:
             self._changes.append(self._now + wait)
             note += f"; the next pilot is due at {format_time(self._now + wait)}, in {format_duration(wait)}"
-        return Room(key, scope, limit, used, note)
+        return Quota(key, scope, limit, used, note)
 
-    def _budget(self, scope: str, limit: Decimal, note: str) -> Room:
+    def _budget(self, scope: Scope, limit: Decimal, note: str) -> Quota:
         config = self._ledger.config
         budget = config.budgets[scope]
         standing = self._ledger.budgets.standing(scope, limit, self._now)
@@ -120,7 +121,7 @@ class Rooms:
         if standing.renews is not None:
             self._changes.append(standing.renews)
             note += f"; it renews at {format_time(standing.renews)}"
-        return Room(
+        return Quota(
             "budget", scope, limit, standing.spent, note, cost=lambda at: self._cost(at, budget.measure)
         )
 
@@ -136,7 +137,7 @@ class Rooms:
         launch = sub_entry and sub_entry.launch(place.client)
         return launch.pilot if launch else PilotSettings()
 
-    def _until_billing_is_known(self, place: Place, rooms: list[Room]) -> list[Room]:
+    def _until_billing_is_known(self, place: Place, rooms: list[Quota]) -> list[Quota]:
         budgets = self._ledger.config.budgets
         scope = next(
             (r.scope for r in rooms if r.key == "budget" and budgets[r.scope].measure == "amount"), None
@@ -144,7 +145,7 @@ class Rooms:
         if scope is None or self._ledger.budgets.known_billing(place, self._pilot(place)) is not None:
             return []
         if scope not in self._unknown_billing:
-            config, census = self._ledger.config, self._ledger.census
+            config, census = self._ledger.config, self._ledger.pilots
             unlisted = sum(
                 not pilot.listed or pilot.terms.whole_node
                 for entry in census.entries()
@@ -155,12 +156,12 @@ class Rooms:
                 for pilot in census.at(at, state)
             )
             text = f"the budget of {scope} admits one pilot until its billing is known; or set pilot.billing"
-            self._unknown_billing[scope] = Room("budget", scope, 1, unlisted, text=text)
+            self._unknown_billing[scope] = Quota("budget", scope, 1, unlisted, text=text)
         return [self._unknown_billing[scope]]
 
-    def _one_probe(self, place: Place) -> Room:
+    def _one_probe(self, place: Place) -> Quota:
         health = self._ledger.health[health_key(place)]
-        pilots = self._ledger.census.of(place.entry, place.client, State.IN_DOUBT, State.IDLE, State.RUNNING)
+        pilots = self._ledger.pilots.of(place.entry, place.client, State.IN_DOUBT, State.IDLE, State.RUNNING)
         # Where pilots fail, an older one that still waits will tell as much as a new one.
         # When the clock is set back, a pilot's `since` moves with it, and its time of submission does not.
         probes = sum(
@@ -169,4 +170,4 @@ class Rooms:
             if pilot.place.sub_entry == place.sub_entry
         )
         text = f"{place.sub_entry} gets one probe pilot at a time, because {health.reason}"
-        return Room("backoff", scopes.sub_entry(place.entry, place.sub_entry), 1, probes, text=text)
+        return Quota("backoff", scopes.sub_entry(place.entry, place.sub_entry), 1, probes, text=text)

@@ -6,11 +6,12 @@ from decimal import Decimal
 
 from broker.config.effective import Config
 from broker.config.tables import PilotSettings
-from broker.engine.journal import Journal
 from broker.model.pilots import Place
 from broker.model.records import Pilot, Spend, SpendKey, Terms
+from broker.model.scopes import Scope
 from broker.policy.prices import price_of, tier_of
 from broker.policy.spending import DAY, period_days, runs_out
+from broker.state.journal import Journal
 from broker.store.changes import Saved
 
 _DAYS_KEPT_APART = 40  # No period but `total` reaches further back.
@@ -93,7 +94,7 @@ class Budgets:
             if self._today is not None:
                 self._count(key, change)
 
-    def standing(self, scope: str, limit: Decimal, now: float) -> Standing:
+    def standing(self, scope: Scope, limit: Decimal, now: float) -> Standing:
         if self._today != now // DAY:
             self._recount(int(now // DAY))
         first, following = period_days(self._config.budgets[scope].period, now)

@@ -1,0 +1,36 @@
+"""What a back end answers to a submission and to a listing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from broker.model.pilots import Seen
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    job_ids: Sequence[str]  # One for each pilot, spelled as listings will spell it.
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    """Certainly, no pilot of the batch exists or ever will."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class InDoubt:
+    """Some or all of the batch may exist. The process that made the call is dead or has answered."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """Every pilot in the queue; or, where `gone` is given, what differs from the last listing.
+
+    Either way it is complete, and no older than the start of the call.
+    """
+
+    pilots: Sequence[Seen]
+    gone: Sequence[str] | None = None
