@@ -15,7 +15,7 @@ from htcondor2 import JobAction
 SCHEDD, PILOTS, TARGET = "parked@grid", 2000, 2
 LISTING = """
 import re, sys
-from broker.process.condor.listing import Lister
+from broker.backends.htcondor.listing import Lister
 _, *parts = Lister("parked", sys.argv[1], None, sys.argv[2]).list(True, [])
 peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]
 print(sum(len(job_ids) for part in parts for _, job_ids in part), peak)

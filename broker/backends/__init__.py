@@ -1,29 +1,14 @@
-"""The back-end protocol: all that a plug-in imports."""
+"""Back ends. A plug-in imports all that it needs from here; `public.py` lists the names.
 
-from broker.backends.protocol import BROKERS_ACCOUNT, Backend, BackendError, Batch, Finding, Logs, SiteLimit
-from broker.config.fields import Table
-from broker.config.tables import BackendSettings
-from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
-from broker.model.replies import Accepted, InDoubt, Listing, Refused
+The names load on first use, so that an HTCondor worker can import this package without pydantic.
+"""
 
-__all__ = [
-    "BROKERS_ACCOUNT",
-    "Accepted",
-    "Backend",
-    "BackendError",
-    "BackendSettings",
-    "Batch",
-    "Ending",
-    "Finding",
-    "InDoubt",
-    "Listing",
-    "Logs",
-    "Outcome",
-    "PilotRef",
-    "Place",
-    "Refused",
-    "Seen",
-    "SiteLimit",
-    "State",
-    "Table",
-]
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from broker.backends.public import *  # noqa: F403
+else:
+
+    def __getattr__(name):
+        return getattr(import_module("broker.backends.public"), name)

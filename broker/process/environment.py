@@ -7,16 +7,7 @@ from fnmatch import fnmatchcase
 _PR_SET_DUMPABLE = 4
 _FOR_ALL = ("HOME", "LANG", "LD_LIBRARY_PATH", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
 # These name the files of the caller's credentials. None holds a secret itself.
-_LOGIN = ("KRB5*", "X509_*", "XDG_RUNTIME_DIR")
-
-BATCH_COMMANDS = (
-    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", "SLURM_UMASK"),
-    *("LSF_*", "LSB_*", "EGO_*", "KRB5*"),
-)
-OPENSSH = ("SSH_AUTH_SOCK", "SSH_SK_*", "GLOBUS_*", *_LOGIN)
-HTCONDOR = ("CONDOR_CONFIG", "_CONDOR_*", "_condor_*", "BEARER_TOKEN_FILE", *_LOGIN)
-# A batch system hands a job the environment of its submission, so the job's script drops these.
-NOT_FOR_PILOTS = ("SLURM_JWT", "SSH_AUTH_SOCK")
+LOGIN_FILES = ("KRB5*", "X509_*", "XDG_RUNTIME_DIR")
 
 
 def inherited(*patterns: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from broker.process import command
 from broker.process.command import Result
-from broker.process.environment import OPENSSH, inherited
+from broker.process.environment import LOGIN_FILES, inherited
 from broker.process.lifetime import dies_with_parent
 
 FAILED = 255  # ssh's own status. The far command may have run all the same.
@@ -148,7 +148,7 @@ class Connection:
 
 
 def _environment() -> dict[str, str]:
-    return inherited(*OPENSSH) | {
+    return inherited("SSH_AUTH_SOCK", "SSH_SK_*", "GLOBUS_*", *LOGIN_FILES) | {
         "SHELL": "/bin/sh",  # It starts the connection to a jump host, and the account's own may be nologin.
         "SSH_ASKPASS_REQUIRE": "never",  # BatchMode does not reach a jump host.
     }

@@ -7,10 +7,10 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from broker.model.units import format_duration
-from broker.process.environment import HTCONDOR, inherited
+from broker.process.environment import inherited
 from broker.process.lifetime import dies_with_parent
 from broker.process.serve import HEADER, Reply, frame
 
@@ -34,6 +34,8 @@ class Worker:
     `target` is "module:name". The child makes the object as `name(*arguments)`, so this process never
     imports the module. The first call starts the child; after one is killed, the next call starts another.
     """
+
+    INHERITS: ClassVar[tuple[str, ...]] = ()  # Patterns of the environment variables that the child needs.
 
     def __init__(self, target: str, *arguments: object) -> None:
         self._making = (target, arguments)
@@ -88,7 +90,7 @@ class Worker:
                     [sys.executable, "-P", "-c", _SERVE, self._making[0]],  # The target shows in `ps`.
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
-                    env=inherited(*HTCONDOR) | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                    env=inherited(*self.INHERITS) | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     start_new_session=True,  # Ctrl-C is for the daemon, which then ends its workers.
                     preexec_fn=dies_with_parent(),
                 )

@@ -7,8 +7,12 @@ from broker.backends.protocol import BROKERS_ACCOUNT, BackendError
 from broker.model.units import format_duration
 from broker.process import command, ssh
 from broker.process.command import Result
-from broker.process.environment import BATCH_COMMANDS, inherited
+from broker.process.environment import inherited
 
+BATCH_COMMANDS = (
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", "SLURM_UMASK"),
+    *("LSF_*", "LSB_*", "EGO_*", "KRB5*"),
+)
 _MOST_WORDS = 600  # Characters of a command's complaint.
 
 

@@ -19,12 +19,12 @@ import structlog
 from broker.backends.cluster.login import Command, Login
 from broker.backends.output import LOG_BYTES
 from broker.backends.protocol import BackendError, Batch
-from broker.process.environment import NOT_FOR_PILOTS
 
 log = structlog.get_logger()
 
 T = TypeVar("T")
 
+NOT_FOR_PILOTS = ("SLURM_JWT", "SSH_AUTH_SOCK")
 _SOME_ARE_MISSING = (0, 1)
 _BYTES_AT_ONCE = 32 * LOG_BYTES
 _PATHS_AT_ONCE = 200

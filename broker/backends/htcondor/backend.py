@@ -8,14 +8,15 @@ from typing import Any
 
 from broker.backends.htcondor import description, gridmanager
 from broker.backends.htcondor.settings import HTCondorOptions, HTCondorSettings
+from broker.backends.htcondor.worker import Worker
 from broker.backends.output import last_words, read_logs
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs
 from broker.model.pilots import Ending, Outcome, PilotRef, Seen
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
-from broker.process.worker import Worker, WorkerError
+from broker.process.worker import WorkerError
 
-_SCHEDD = "broker.process.condor.schedd:Schedd"
-_LISTER = "broker.process.condor.listing:Lister"
+_SCHEDD = "broker.backends.htcondor.schedd:Schedd"
+_LISTER = "broker.backends.htcondor.listing:Lister"
 
 
 class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):

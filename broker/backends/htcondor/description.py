@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from broker.backends.htcondor.ads import TAGS
 from broker.backends.htcondor.settings import HTCondorOptions
 from broker.backends.htcondor.shape import shape_keys
 from broker.backends.protocol import BROKERS_ACCOUNT, Batch
-from broker.process.condor.ads import TAGS
 
 GRID_TYPES = ("condor", "arc", "batch")
 _BATCH_ALIASES = ("slurm", "pbs", "lsf", "sge")

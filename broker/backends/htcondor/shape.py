@@ -2,9 +2,9 @@
 
 from math import ceil
 
+from broker.backends.htcondor.ads import HELD, OUT_OF_TIME
 from broker.config.tables import PilotSettings
 from broker.model.units import megabytes
-from broker.process.condor.ads import HELD, OUT_OF_TIME
 
 Keys = dict[str, object]  # A value of None is not sent.
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from broker.backends.htcondor.worker import Worker
 from broker.config.effective import Config
 from broker.config.errors import nearest
 from broker.config.fields import Items, Name, Period
@@ -17,7 +18,7 @@ from broker.demand.pool.messages import JobGroup, Offer, Survey, Tag, Wanted
 from broker.demand.protocol import Source, SourceError, View
 from broker.model.pilots import PilotRef
 from broker.model.requests import Notice, Reading, Request
-from broker.process.worker import Worker, WorkerError
+from broker.process.worker import WorkerError
 
 JOINS_WITHIN = 600.0  # A running pilot that is absent from the pool for longer no longer lowers demand.
 REMEMBERED_FOR = 3600.0  # Demand that cannot be read for longer no longer starts pilots.

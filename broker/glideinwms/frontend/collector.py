@@ -10,13 +10,13 @@ from pathlib import Path
 import htcondor2
 from classad2 import ClassAd, ExprTree
 
+from broker.backends.htcondor.classads import quote
 from broker.glideinwms import workdir
 from broker.glideinwms.frontend.inbox import Inbox
 from broker.glideinwms.frontend.keys import keys_in
 from broker.glideinwms.frontend.rules import Rules
 from broker.glideinwms.frontend.senders import Ad, Doorman
 from broker.model.requests import Notice, Reading, Request
-from broker.process.condor.classads import quote
 
 # By the type of an ad of ours. The key comes first, for a Frontend asks for nothing without it.
 _COMMANDS = {

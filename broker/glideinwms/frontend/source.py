@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from broker.backends.htcondor.worker import Worker
 from broker.config.effective import Config
 from broker.config.fields import Period
 from broker.config.glideinwms import Factory
@@ -15,7 +16,7 @@ from broker.glideinwms import workdir
 from broker.glideinwms.frontend import ads
 from broker.glideinwms.frontend.rules import Door, Rules
 from broker.model.requests import Notice, Reading, Removal, Request
-from broker.process.worker import Worker, WorkerError
+from broker.process.worker import WorkerError
 
 
 class FrontendSettings(SourceSettings):

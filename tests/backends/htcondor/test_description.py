@@ -188,7 +188,7 @@ def test_hosts_come_from_the_grid_resource(grid_resource, hosts):
 
 @pytest.mark.parametrize(
     ("module", "unwanted"),
-    [("broker.backends.htcondor", "htcondor2"), ("broker.process.condor.listing", "pydantic")],
+    [("broker.backends.htcondor", "htcondor2"), ("broker.backends.htcondor.listing", "pydantic")],
 )
 def test_the_daemon_loads_no_bindings_and_a_worker_no_pydantic(module, unwanted):
     script = f"import sys, {module}; print(*sys.modules)"

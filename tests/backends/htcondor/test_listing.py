@@ -245,7 +245,7 @@ def test_submissions_do_not_use_up_the_references_to_none(grid, as_pilot, broker
     """On Python 3.11 the bindings drop one in each, and the process aborts after some thousands."""
     script = f"""
 import gc, sys
-from broker.process.condor.schedd import Schedd
+from broker.backends.htcondor.schedd import Schedd
 schedd = Schedd("{SCHEDD}", None, "{broker_name}")
 description = {{"executable": "/bin/true", "hold": "true", "MY.GlideinFactory": '"{broker_name}"'}}
 for _ in range(2):
@@ -266,7 +266,7 @@ async def test_reading_everything_again_in_slices_finds_an_edit_that_changes_no_
     edited, removed = batches[0][1].job_id, batches[1][0].job_id
     script = f"""
 import htcondor2
-from broker.process.condor import listing
+from broker.backends.htcondor import listing
 listing._ADS_AT_ONCE, listing._REREAD_SECONDS, listing._OVERLAP_SECONDS = 3, 0, -60
 lister = listing.Lister("site", "{SCHEDD}", None, "{broker_name}")
 def news(everything):

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from broker.backends.htcondor import ads, sites
+from broker.backends.htcondor.classads import among, in_clusters, quote
+from broker.backends.htcondor.mirror import Mirror
 from broker.model.pilots import Outcome, PilotRef, Place, State
-from broker.process.condor import ads, sites
-from broker.process.condor.classads import among, in_clusters, quote
-from broker.process.condor.mirror import Mirror
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
 numbers = st.integers(1, 12)

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from broker.backends.htcondor import ads
+from broker.backends.htcondor.ads import Ad
+from broker.backends.htcondor.classads import among, in_clusters
+from broker.backends.htcondor.mirror import Mirror
+from broker.backends.htcondor.schedd import SUMMARY_KEYS, Schedd
 from broker.model.pilots import Ending, PilotRef
-from broker.process.condor import ads
-from broker.process.condor.ads import Ad
-from broker.process.condor.classads import among, in_clusters
-from broker.process.condor.mirror import Mirror
-from broker.process.condor.schedd import SUMMARY_KEYS, Schedd
 
 # The gridmanager stamps a change up to 5 s, by default, before it tells the schedd. Each look reaches back.
 _OVERLAP_SECONDS = 7

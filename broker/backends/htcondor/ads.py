@@ -3,9 +3,9 @@
 import re
 from functools import lru_cache
 
+from broker.backends.htcondor import sites
+from broker.backends.htcondor.sites import Ad as Ad
 from broker.model.pilots import Ending, Outcome, Place, Seen, State
-from broker.process.condor import sites
-from broker.process.condor.sites import Ad as Ad
 
 IDLE, RUNNING, REMOVED, COMPLETED, HELD, TRANSFERRING, SUSPENDED = range(1, 8)
 _STATUSES = {

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from broker.backends.htcondor import ads
+from broker.backends.htcondor.ads import Ad
 from broker.model.pilots import Place, Seen, State
-from broker.process.condor import ads
-from broker.process.condor.ads import Ad
 
 Alike = tuple[Ad, list[int]]  # An ad, and the ProcIds of the jobs in its cluster that have it.
 

@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import htcondor2
 
+from broker.backends.htcondor import ads, sites
+from broker.backends.htcondor.ads import Ad
+from broker.backends.htcondor.classads import among, quote
 from broker.model.pilots import PilotRef
-from broker.process.condor import ads, sites
-from broker.process.condor.ads import Ad
-from broker.process.condor.classads import among, quote
 
 T = TypeVar("T")
 
