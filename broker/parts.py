@@ -1,62 +1,51 @@
-"""Joins the configuration to the types of back end and source that it names."""
+"""Makes the back ends, sources of demand and batches that a configuration names."""
 
 import weakref
-from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from broker.backends.accounts import Accounts
-from broker.backends.protocol import Backend, Batch
+from broker.backends.protocol import Backend, Batch, Logs
 from broker.config import loader
 from broker.config.effective import ANY_CLIENT, Config, Launch
 from broker.config.errors import ConfigError, Problem
-from broker.config.layers import BackendSchema, Unavailable
+from broker.config.layers import Unavailable
 from broker.config.loader import Draft
-from broker.demand.pool.source import PoolSource
+from broker.config.tables import PilotSettings
 from broker.demand.protocol import Source
-from broker.demand.static import StaticSource
-from broker.glideinwms import startup
-from broker.glideinwms.frontend.source import FrontendSource
 from broker.model.pilots import Place
 from broker.model.requests import Request
-from broker.pilot import glidein
+from broker.payloads.protocol import Payload
 from broker.policy.prices import price_of, tier_of
 
 SAMPLE_BATCH_ID = "0" * 16
 SAMPLE_CLIENT = "any-client"  # Stands for a client that the file says nothing about.
 
-_SOURCE_TYPES: dict[str, type[Source[Any]]] = {
-    "static": StaticSource,
-    "pool": PoolSource,
-    "frontend": FrontendSource,
-}
+T = TypeVar("T")
 
 
-class _BackendTypes(Mapping[str, BackendSchema]):
-    """Every installed type. One is imported only when it is looked up."""
+class _Registry(Mapping[str, type[T]]):
+    """Classes by name. Each is imported at its first use, so unused features cost nothing."""
 
-    def __init__(self) -> None:
-        self._points: dict[str, EntryPoint] = {
-            point.name: point for point in entry_points(group="pilot_broker.backends")
-        }
-        self._loaded: dict[str, type[Backend[Any, Any]]] = {}
+    def __init__(self, kind: str, base: type, points: Iterable[EntryPoint]) -> None:
+        self._kind, self._base = kind, base
+        self._points = {point.name: point for point in points}
+        self._loaded: dict[str, type[T]] = {}
 
-    def backend(self, name: str) -> type[Backend[Any, Any]]:
+    def __getitem__(self, name: str) -> type[T]:
         if name not in self._loaded:
+            point = self._points[name]
             try:
-                found = self._points[name].load()
-                if not issubclass(found, Backend):
-                    raise TypeError(f"{self._points[name].value} is not a Backend")
+                found = point.load()
+                if not issubclass(found, self._base):
+                    raise TypeError(f"{point.value} is not a {self._base.__name__}")
             except Exception as error:  # A plug-in can fail in any way.
-                raise Unavailable(f'the back-end type "{name}" cannot be loaded: {error}') from None
+                raise Unavailable(f'the {self._kind} "{name}" cannot be loaded: {error}') from None
             self._loaded[name] = found
         return self._loaded[name]
-
-    def __getitem__(self, name: str) -> BackendSchema:
-        return BackendSchema(self.backend(name).Settings, self.backend(name).Options)
 
     def __contains__(self, name: object) -> bool:
         return name in self._points
@@ -68,7 +57,34 @@ class _BackendTypes(Mapping[str, BackendSchema]):
         return len(self._points)
 
 
-_backend_types = cache(_BackendTypes)
+def _built_in(**classes: str) -> list[EntryPoint]:
+    return [EntryPoint(name, target, group="") for name, target in classes.items()]
+
+
+@cache
+def _backend_types() -> _Registry[Backend[Any, Any]]:
+    return _Registry("back-end type", Backend, entry_points(group="pilot_broker.backends"))
+
+
+SOURCE_TYPES = _Registry[Source[Any]](
+    "source type",
+    Source,
+    _built_in(
+        static="broker.demand.static:StaticSource",
+        pool="broker.demand.pool.source:PoolSource",
+        frontend="broker.glideinwms.frontend.source:FrontendSource",
+    ),
+)
+# By the key of `pilot` that selects each. If several keys are set, the first wins.
+_PAYLOADS = _Registry[Payload](
+    "payload",
+    Payload,
+    _built_in(
+        executable="broker.payloads.executable:ExecutablePayload",
+        glidein="broker.payloads.glidein:GlideinPayload",
+        glideinwms="broker.glideinwms.startup:StartupPayload",
+    ),
+)
 _known_accounts: dict[int, Accounts] = {}  # By the id of a Config, which has no hash.
 
 
@@ -83,8 +99,7 @@ def _accounts(config: Config) -> Accounts:
 
 def load_config(path: Path) -> Config:
     """Judges the text alone, and raises ConfigError with every problem."""
-    sources = {name: source.Settings for name, source in _SOURCE_TYPES.items()}
-    draft = loader.load(Path(path), _backend_types(), sources)
+    draft = loader.load(Path(path), _backend_types(), SOURCE_TYPES)
     backends = {name: make_backend(draft.config, name) for name in draft.config.backends}
     problems = [
         *draft.problems,
@@ -101,14 +116,12 @@ def load_config(path: Path) -> Config:
 
 def make_backend(config: Config, name: str) -> Backend[Any, Any]:
     settings = config.backends[name]
-    return _backend_types().backend(settings.type)(
-        name, settings, config.broker.name, config.broker.state_dir
-    )
+    return _backend_types()[settings.type](name, settings, config.broker.name, config.broker.state_dir)
 
 
 def make_sources(config: Config) -> list[Source[Any]]:
     return [
-        _SOURCE_TYPES[settings.type](f"{settings.type}-{position}", settings)
+        SOURCE_TYPES[settings.type](f"{settings.type}-{position}", settings)
         for position, settings in enumerate(config.demand, start=1)
     ]
 
@@ -116,7 +129,7 @@ def make_sources(config: Config) -> list[Source[Any]]:
 def make_batch(
     config: Config, place: Place, count: int, batch_id: str, request: Request | None = None
 ) -> Batch[Any]:
-    """It writes nothing, and reads only a factory's files. ValueError says why there is no such pilot."""
+    """Writes nothing. Raises ValueError with the reason why such a pilot cannot be sent."""
     sub_entry = config.sub_entry(place)
     launch = sub_entry.launch(place.client) if sub_entry else None
     if sub_entry is None or launch is None:
@@ -124,18 +137,38 @@ def make_batch(
     accounts = _accounts(config)
     if batch_id != SAMPLE_BATCH_ID and (refusal := accounts.refusal(place)):
         raise ValueError(refusal)
+    credentials = launch.credentials
     if request:
         brought = {"scitoken_file": request.scitoken_file, "proxy_file": request.proxy_file}
-        update = {key: path for key, path in brought.items() if path}
-        launch = Launch(launch.pilot, launch.credentials.model_copy(update=update))
-    pilot, options = launch.pilot, sub_entry.options
-    if pilot.executable:
-        batch = Batch(batch_id, place, count, pilot.executable, pilot, options, launch.credentials)
-    elif pilot.glidein:
-        batch = glidein.as_batch(config, place, count, batch_id, launch, options)
-    else:
-        batch = startup.as_batch(config, place, count, batch_id, launch, options, request)
-    return startup.marked(replace(batch, private_paths=accounts.private_paths), config, request)
+        credentials = credentials.model_copy(update={key: path for key, path in brought.items() if path})
+    batch = Batch(
+        id=batch_id,
+        place=place,
+        count=count,
+        executable=Path(),  # The payload sets it.
+        pilot=launch.pilot,
+        options=sub_entry.options,
+        credentials=credentials,
+        private_paths=accounts.private_paths,
+    )
+    if config.glideinwms:
+        from broker.glideinwms.startup import with_factory_tags
+
+        batch = with_factory_tags(batch, config.glideinwms, request)
+    return _payload(launch.pilot).build(batch, config, request)
+
+
+def read_output(config: Config, place: Place, logs: Logs) -> Logs:
+    """The output of a pilot at this place, as its payload presents it."""
+    if config.glideinwms:  # Whatever its entry runs today, the pilot may be one of the factory's.
+        return _PAYLOADS["glideinwms"]().read_output(logs)
+    sub_entry = config.sub_entry(place)
+    launch = sub_entry.launch(place.client) if sub_entry else None
+    return _payload(launch.pilot).read_output(logs) if launch else logs
+
+
+def _payload(pilot: PilotSettings) -> Payload:
+    return next(_PAYLOADS[key]() for key in _PAYLOADS if getattr(pilot, key))
 
 
 def sample_places(config: Config) -> Iterator[tuple[Place, Launch]]:

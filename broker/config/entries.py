@@ -7,7 +7,7 @@ from broker.config.document import EntryTable, Raw, TemplateTable
 from broker.config.effective import Entry, SubEntry
 from broker.config.files import Files, Written
 from broker.config.launches import Launches, launch_keys
-from broker.config.layers import BackendSchema, LayerChecker, merged
+from broker.config.layers import BackendType, LayerChecker, merged
 from broker.config.tables import BackendSettings, Limits, Upkeep
 from broker.config.validation import Origin, Validator
 
@@ -31,7 +31,7 @@ class EntryBuilder:
     def __init__(
         self,
         files: Files,
-        types: Mapping[str, BackendSchema],
+        types: Mapping[str, BackendType],
         backends: Mapping[str, BackendSettings],
         clients: Mapping[str, Raw | None],
         validator: Validator,
@@ -127,7 +127,7 @@ class EntryBuilder:
             text = f"back ends in a list must be of one type, not {first} and {' and '.join(others)}"
             self._validator.report(origin.at("backend"), text)
             return None
-        options = self._validator.whole(self._types[first].options, raw.get(first, {}), origin.at(first))
+        options = self._validator.whole(self._types[first].Options, raw.get(first, {}), origin.at(first))
         if options is None:
             return None
         return SubEntry(

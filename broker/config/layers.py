@@ -1,7 +1,7 @@
 """Checks each layer where it was written, and lays one over another."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Protocol
 
 from broker.config.document import EntryClientTable, Raw, SubEntryTable
 from broker.config.errors import nearest
@@ -18,9 +18,14 @@ _NAMES = {
 }
 
 
-class BackendSchema(NamedTuple):
-    settings: type[BackendSettings]
-    options: type[Table]
+class BackendType(Protocol):
+    """The part of a back end's class that the configuration needs."""
+
+    @property
+    def Settings(self) -> type[BackendSettings]: ...
+
+    @property
+    def Options(self) -> type[Table]: ...
 
 
 class Unavailable(Exception):
@@ -41,7 +46,7 @@ def merged(lower: Raw, upper: Raw) -> Raw:
 
 
 class LayerChecker:
-    def __init__(self, files: Files, types: Mapping[str, BackendSchema], validator: Validator) -> None:
+    def __init__(self, files: Files, types: Mapping[str, BackendType], validator: Validator) -> None:
         self._files = files
         self._types = types
         self._type_names = frozenset(types)
@@ -72,7 +77,7 @@ class LayerChecker:
 
     def _options_are_sound(self, type_name: str, raw: object, origin: Origin) -> bool:
         try:
-            return not self._validator.part(self._types[type_name].options, raw, origin)
+            return not self._validator.part(self._types[type_name].Options, raw, origin)
         except Unavailable as error:
             self._validator.report(origin, str(error))
             return False

@@ -1,9 +1,9 @@
 """TOML to `Config`. It is handed the schemas of the back ends and the sources."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from broker.config.document import ClientTable, GroupTable, Raw
 from broker.config.effective import Client, Config, Entry, Group
@@ -13,12 +13,20 @@ from broker.config.export import ExportSettings
 from broker.config.fields import Table
 from broker.config.files import Files, Written
 from broker.config.glideinwms import Downtime, Factory
-from broker.config.layers import BackendSchema, LayerChecker, Unavailable
+from broker.config.layers import BackendType, LayerChecker, Unavailable
 from broker.config.tables import ApiSettings, BrokerSettings, Pricing, SourceSettings
 from broker.config.validation import Origin, Validator
 from broker.model.scopes import Scope
 
 TableT = TypeVar("TableT", bound=Table)
+SettingsT = TypeVar("SettingsT", bound=Table, covariant=True)
+
+
+class HasSettings(Protocol[SettingsT]):
+    """The class of a back end or of a source of demand."""
+
+    @property
+    def Settings(self) -> type[SettingsT]: ...
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,9 @@ class Draft:
 
 
 def load(
-    path: Path, backend_types: Mapping[str, BackendSchema], source_types: Mapping[str, type[SourceSettings]]
+    path: Path,
+    backend_types: Mapping[str, BackendType],
+    source_types: Mapping[str, HasSettings[SourceSettings]],
 ) -> Draft:
     """Raises ConfigError only where a file cannot be read at all."""
     path = path.absolute()
@@ -54,12 +64,12 @@ def load(
     backends = {
         name: settings
         for name, table in files.named["backends"].items()
-        if (settings := _typed(table, backend_types, lambda key: backend_types[key].settings, validator))
+        if (settings := _typed(table, backend_types, validator))
     }
     demand = [
         (source, table.origin)
         for table in files.listed["demand"]
-        if (source := _typed(table, source_types, source_types.__getitem__, validator))
+        if (source := _typed(table, source_types, validator))
     ]
     clients, client_layers = _clients(files, validator)
     builder = EntryBuilder(files, backend_types, backends, client_layers, validator)
@@ -99,9 +109,7 @@ def load(
     return Draft(config, validator.problems, files, [origin for _, origin in demand])
 
 
-def _typed(
-    table: Written, types: Collection[str], schema_of: Callable[[str], type[TableT]], validator: Validator
-) -> TableT | None:
+def _typed(table: Written, types: Mapping[str, HasSettings[TableT]], validator: Validator) -> TableT | None:
     """A table whose other keys depend on its `type`."""
     name = table.raw.get("type")
     if name is None:
@@ -110,7 +118,7 @@ def _typed(
         text = f'there is no type "{name}"; {nearest(str(name), types)}'
     else:
         try:
-            return validator.whole(schema_of(name), *table)
+            return validator.whole(types[name].Settings, *table)
         except Unavailable as error:
             text = str(error)
     validator.report(table.origin.at("type"), text)

@@ -32,7 +32,7 @@ from broker.web.server import serve, services_of
 
 log = structlog.get_logger()
 
-PARTS = Parts(parts.make_backend, parts.make_sources, parts.make_batch)
+PARTS = Parts(parts.make_backend, parts.make_sources, parts.make_batch, read_output=parts.read_output)
 _SECONDS_TO_STOP = 4
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import structlog
 
-from broker.backends.protocol import Backend, Batch
+from broker.backends.protocol import Backend, Batch, Logs
 from broker.config.effective import Config
 from broker.config.tables import BackendSettings
 from broker.demand.protocol import Source
@@ -45,6 +45,7 @@ class Parts:
     make_sources: Callable[[Config], Sequence[Source[Any]]]
     make_batch: Callable[[Config, Place, int, str, Request | None], Batch[Any]]
     stage: Callable[[Backend[Any, Any], Batch[Any]], None] = stage_files
+    read_output: Callable[[Config, Place, Logs], Logs] = lambda config, place, logs: logs
 
 
 class Engine:
@@ -67,6 +68,7 @@ class Engine:
         self.ledger = Ledger(config, store, saved, clock, rng)
         self.caretaker = Caretaker(self.ledger)
         self.stage = parts.stage
+        self.read_output = parts.read_output
         self.decisions: dict[str, list[Decision]] = {}  # The last plan, by entry.
         self.runners = {name: Runner(parts.make_backend(config, name), self) for name in config.backends}
         self.readers = {source.name: SourceReader(source, self) for source in parts.make_sources(config)}

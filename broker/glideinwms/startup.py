@@ -6,19 +6,19 @@ import time
 import zlib
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from broker.backends.htcondor import HTCondorOptions, HTCondorSettings
-from broker.backends.protocol import Batch
-from broker.config.effective import Config, Launch
+from broker.backends.protocol import Batch, Logs
+from broker.config.effective import Config
 from broker.config.fields import Scalar, Table
 from broker.config.glideinwms import Factory, Startup
 from broker.glideinwms.attrs import Attrs, attrs_of
 from broker.glideinwms.orders import WEB_OPTIONS, Order
+from broker.glideinwms.output import decode
 from broker.glideinwms.staging import stage_of
 from broker.glideinwms.workdir import Signed
-from broker.model.pilots import Place
 from broker.model.requests import Request
+from broker.payloads.protocol import Payload
 
 SCRIPT = "glidein_startup.sh"
 _UNSTAGED = Signed(
@@ -42,17 +42,17 @@ _ESCAPES = {
 }
 
 
-def as_batch(
-    config: Config,
-    place: Place,
-    count: int,
-    batch_id: str,
-    launch: Launch,
-    options: Table,
-    request: Request | None,
-) -> Batch[Any]:
-    """ValueError names what is wrong in the text. A missing file is left for `prepare` to report."""
-    factory, startup = config.glideinwms, launch.pilot.glideinwms
+class StartupPayload(Payload):
+    def build(self, batch: Batch[Table], config: Config, request: Request | None) -> Batch[Table]:
+        return _build(batch, config, request)
+
+    def read_output(self, logs: Logs) -> Logs:
+        return decode(logs)
+
+
+def _build(batch: Batch[Table], config: Config, request: Request | None) -> Batch[Table]:
+    """A missing file of the factory is not an error here: `prepare` reports it at submission."""
+    factory, startup, place, options = config.glideinwms, batch.pilot.glideinwms, batch.place, batch.options
     backend = config.backends[place.backend]
     if factory is None or startup is None:
         raise ValueError(
@@ -60,7 +60,7 @@ def as_batch(
         )
     if not isinstance(options, HTCondorOptions) or not isinstance(backend, HTCondorSettings):
         raise ValueError(f"{SCRIPT} is sent only through an htcondor back end")
-    for argument in launch.pilot.arguments:
+    for argument in batch.pilot.arguments:
         if not re.fullmatch(r"[\w.,:/@%+=~-]+", argument, re.ASCII):
             raise ValueError(
                 f"{SCRIPT} takes only plain words as further arguments, and {argument!r} is not one"
@@ -75,7 +75,7 @@ def as_batch(
 
     params = {name: str(value) for name, value in {**attrs.parameters, **order.params}.items()}
     if overload := attrs.published.get(_OVERLOAD) or params.get(_OVERLOAD):
-        params[_OVERLOAD] = str(_draw(str(overload), batch_id))
+        params[_OVERLOAD] = str(_draw(str(overload), batch.id))
     arguments = {
         "-v": startup.verbosity,
         "-name": factory.instance,
@@ -99,7 +99,7 @@ def as_batch(
     words = [
         *(f"{option} {value}" for option, value in arguments.items()),
         *(f"-param_{name} {value.translate(_ESCAPES)}" for name, value in params.items() if value.strip()),
-        *launch.pilot.arguments,
+        *batch.pilot.arguments,
         "-cluster $(Cluster) -subcluster $(Process)",
     ]
     grid_type = (options.grid_resource or "").partition(" ")[0]
@@ -108,15 +108,13 @@ def as_batch(
         "arguments": " ".join(words) if grid_type == "condor" else f'"{" ".join(words)}"',
         "+GlideinOverloadEnabled": params.get(_OVERLOAD, "False"),
     }
-    credentials = launch.credentials
+    credentials = batch.credentials
     if grid_type == "arc" and startup.auth_method == "grid_proxy":  # Given a token, ARC would use no proxy.
         credentials = credentials.model_copy(update={"scitoken_file": None})
-    return Batch(
-        id=batch_id,
-        place=place,
-        count=count,
+    return replace(
+        batch,
         executable=factory.work_dir / SCRIPT,
-        pilot=launch.pilot.model_copy(update={"arguments": ()}),
+        pilot=batch.pilot.model_copy(update={"arguments": ()}),
         options=options.model_copy(update={"submit": submit | options.submit}),
         credentials=credentials,
         files=order.files,
@@ -124,11 +122,9 @@ def as_batch(
     )
 
 
-def marked(batch: Batch[Any], config: Config, request: Request | None) -> Batch[Any]:
-    """With the attributes by which the factory counts a pilot as its own, should it be started again."""
-    factory, place = config.glideinwms, batch.place
-    if factory is None:
-        return batch
+def with_factory_tags(batch: Batch[Table], factory: Factory, request: Request | None) -> Batch[Table]:
+    """Add the attributes by which the factory would count the pilots as its own after a rollback."""
+    place = batch.place
     order = Order.of(request, place.client)
     frontend, _, security_class = place.client.partition(":")
     classes = factory.frontends[frontend].classes if frontend in factory.frontends else {}

@@ -13,10 +13,9 @@ from broker.config.fields import Name
 from broker.engine import actions
 from broker.engine.engine import Engine
 from broker.engine.releases import releasable
-from broker.glideinwms.output import decode
 from broker.model import records, scopes
 from broker.model.messages import WITHHELD
-from broker.model.pilots import Outcome, PilotRef, State
+from broker.model.pilots import Outcome, PilotRef, Place, State
 from broker.model.scopes import Scope
 from broker.store import queries
 from broker.web.models import Body, DryRun, Explained, Lifetime, Page, Reply, RowId, Text, Time
@@ -169,7 +168,9 @@ async def get_logs(call: Call) -> Logs:
         logs = await runner.backend.logs(PilotRef(pilot.job_id, pilot.batch, pilot.submitted))
     except BackendError as error:
         raise Problem(502, f"the back end {pilot.backend} failed: {error}") from None
-    return Logs.model_validate(await asyncio.to_thread(decode, logs))
+    place = Place(pilot.backend, pilot.entry, pilot.sub_entry, pilot.client)
+    readable = await asyncio.to_thread(call.engine.read_output, call.engine.config, place, logs)
+    return Logs.model_validate(readable)
 
 
 async def remove(call: Call, query: Choice, body: Removal) -> Action:

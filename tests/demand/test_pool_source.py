@@ -14,7 +14,7 @@ from broker.config.tables import BrokerSettings, Limits, PilotSettings
 from broker.demand.pool import source as pool
 from broker.demand.protocol import SourceError
 from broker.model.pilots import Counts, PilotRef, Place, State
-from tests.pilot.glideins import User
+from tests.payloads.glideins import User
 from tests.waiting import eventually_async
 
 FOUR_CORES = {"executable": "/bin/true", "cpus": 4, "memory": "4GB"}

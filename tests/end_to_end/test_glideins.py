@@ -7,7 +7,7 @@ import pytest
 
 from tests.daemon import static
 from tests.grid import TOOL
-from tests.pilot.glideins import ON_LOOPBACK, User, write_token
+from tests.payloads.glideins import ON_LOOPBACK, User, write_token
 from tests.waiting import eventually
 
 FACTORY = {"type": "htcondor", "schedd": "factory@grid"}

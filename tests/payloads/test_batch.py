@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from broker.config.tables import Glidein
-from tests.pilot.glideins import PLACE, batch_of
+from tests.payloads.glideins import PLACE, batch_of
 
 GLIDEIN = {"collector": "cm.example.org:9618", "token_file": "/etc/tokens/astro"}
 SUM = "0" * 64
@@ -15,7 +15,7 @@ SUM = "0" * 64
 def test_the_script_passes_shellcheck_as_shipped_and_as_sent(tmp_path):
     batch = batch_of(tmp_path, GLIDEIN | {"setup": ["module load gcc"]}, walltime="1h")
     (tmp_path / "sent.sh").write_bytes(batch.generated[batch.executable])
-    shipped = Path(__file__).parents[2] / "broker/pilot/glidein.sh"
+    shipped = Path(__file__).parents[2] / "broker/payloads/glidein.sh"
     command = [Path(sys.executable).with_name("shellcheck"), shipped, tmp_path / "sent.sh"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")

@@ -6,11 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from broker.config.effective import Config, Entry, Launch
+from broker.backends.protocol import Batch
+from broker.config.effective import Config, Entry
 from broker.config.fields import Table
 from broker.config.tables import BrokerSettings, Limits, PilotSettings
 from broker.model.pilots import Place
-from broker.pilot.glidein import as_batch
+from broker.payloads.glidein import GlideinPayload
 from tests.grid import TOOL
 
 PLACE = Place("cluster", "north", "default", "astro")
@@ -29,7 +30,7 @@ def batch_of(folder, glidein, *, name="site-a", attributes=None, place=PLACE, ba
         Path("broker.toml"), BrokerSettings(name=name, state_dir=folder), entries={entry.name: entry}
     )
     pilot = PilotSettings.model_validate({"glidein": glidein, **shape})
-    return as_batch(config, place, 1, batch_id, Launch(pilot), Table())
+    return GlideinPayload().build(Batch(batch_id, place, 1, Path(), pilot, Table()), config, None)
 
 
 def write_token(grid, folder):

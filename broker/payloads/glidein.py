@@ -1,53 +1,50 @@
-"""Makes a batch of glideins: the script with one place's settings in it, and the files that go along."""
+"""`pilot.glidein`: the broker's own glidein script, with the settings of one entry written into it."""
 
 import hashlib
 import math
 import re
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 
 from broker.backends.protocol import Batch
-from broker.config.effective import Config, Launch
+from broker.config.effective import Config
 from broker.config.fields import Scalar, Table
 from broker.config.tables import Glidein, PilotSettings
 from broker.demand.pool import slot
 from broker.model.pilots import Place
+from broker.model.requests import Request
+from broker.payloads.protocol import Payload
 
 _SETTINGS_MARK = "# The broker writes the settings here.\n"
 
 
-def as_batch(
-    config: Config, place: Place, count: int, batch_id: str, launch: Launch, options: Table
-) -> Batch[Table]:
-    """No I/O beyond the package's own script. ValueError names a setting that no slot can be made of."""
-    pilot, glidein = launch.pilot, launch.pilot.glidein
-    if glidein is None:
-        raise ValueError("the pilot is not a glidein")
-    if not (pilot.request or pilot.memory or pilot.whole_node):
-        raise ValueError(
-            "with request = false, the glidein cannot know how much memory to offer: "
-            "set pilot.memory to what the site gives it"
+class GlideinPayload(Payload):
+    def build(self, batch: Batch[Table], config: Config, request: Request | None) -> Batch[Table]:
+        pilot, glidein = batch.pilot, batch.pilot.glidein
+        assert glidein
+        if not (pilot.request or pilot.memory or pilot.whole_node):
+            raise ValueError(
+                "with request = false, the glidein cannot know how much memory to offer: "
+                "set pilot.memory to what the site gives it"
+            )
+        settings = _settings(config, batch.place, pilot, glidein)
+        script = _template().replace(_SETTINGS_MARK, settings, 1).encode()
+        path = config.broker.state_dir / "glideins" / f"glidein-{hashlib.sha256(script).hexdigest()[:16]}.sh"
+        return replace(
+            batch,
+            executable=path,
+            pilot=pilot.model_copy(update={"arguments": ()}),
+            files=(glidein.token_file, *glidein.validate_scripts),
+            generated={path: script},
         )
-    script = _template().replace(_SETTINGS_MARK, _settings(config, place, pilot, glidein), 1).encode()
-    path = config.broker.state_dir / "glideins" / f"glidein-{hashlib.sha256(script).hexdigest()[:16]}.sh"
-    return Batch(
-        id=batch_id,
-        place=place,
-        count=count,
-        executable=path,
-        pilot=pilot.model_copy(update={"arguments": ()}),
-        options=options,
-        credentials=launch.credentials,
-        files=(glidein.token_file, *glidein.validate_scripts),
-        generated={path: script},
-    )
 
 
 @cache
 def _template() -> str:
-    return resources.files("broker.pilot").joinpath("glidein.sh").read_text(encoding="utf-8")
+    return resources.files("broker.payloads").joinpath("glidein.sh").read_text(encoding="utf-8")
 
 
 def _settings(config: Config, place: Place, pilot: PilotSettings, glidein: Glidein) -> str:

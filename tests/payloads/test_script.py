@@ -14,7 +14,7 @@ from broker.demand.pool.matching import offer_ad
 from broker.demand.pool.messages import Offer
 from broker.demand.pool.slot import shape_of
 from tests.grid import TOOL
-from tests.pilot.glideins import ON_LOOPBACK, User, batch_of, write_token
+from tests.payloads.glideins import ON_LOOPBACK, User, batch_of, write_token
 from tests.waiting import eventually
 
 

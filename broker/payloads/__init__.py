@@ -1,0 +1,1 @@
+"""What a pilot runs, and how its output is read."""

@@ -1,0 +1,21 @@
+"""What the broker asks of a payload: the program that a pilot runs."""
+
+from abc import ABC, abstractmethod
+
+from broker.backends.protocol import Batch, Logs
+from broker.config.effective import Config
+from broker.config.fields import Table
+from broker.model.requests import Request
+
+
+class Payload(ABC):
+    @abstractmethod
+    def build(self, batch: Batch[Table], config: Config, request: Request | None) -> Batch[Table]:
+        """Add the executable and its files to a batch that has only its place, settings and credentials.
+
+        Writes nothing. Raises ValueError for a setting that the program cannot take.
+        """
+
+    def read_output(self, logs: Logs) -> Logs:
+        """A pilot's output as an operator should see it. May block, so it is called in a thread."""
+        return logs
