@@ -1,1 +1,1 @@
-"""The database. The only SQL."""
+"""The database. No other package contains SQL."""

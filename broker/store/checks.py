@@ -1,12 +1,12 @@
-"""Reads rows so that a damaged one is named. SQLite keeps any value in any column."""
+"""Validates rows as they are read, and names a damaged one. SQLite allows any value in any column."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any, Literal
 
 from pydantic import FiniteFloat, Json, StrictInt, StrictStr, TypeAdapter, ValidationError
-from sqlalchemy import JSON, Column, Connection, Select, Text, cast, select, type_coerce
+from sqlalchemy import JSON, Column, Connection, Select, Text, cast, type_coerce
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.types import NullType
 
@@ -14,7 +14,7 @@ from broker.model.pilots import Outcome, State
 from broker.store import tables
 from broker.store.database import StoreError
 
-_SHAPE_OF_TYPE: dict[str, Any] = {
+_EXPECTED_BY_TYPE: dict[str, Any] = {
     "Text": StrictStr,
     "Double": FiniteFloat,
     "Integer": StrictInt,
@@ -23,7 +23,7 @@ _SHAPE_OF_TYPE: dict[str, Any] = {
     "Exact": Decimal,
     "JSON": Json,
 }
-_SHAPE_OF_COLUMN: dict[Column[Any], Any] = {
+_EXPECTED_BY_COLUMN: dict[Column[Any], Any] = {
     tables.pilots.c.state: State,
     tables.pilots.c.outcome: Outcome,
     tables.batches.c.result: Literal["in_doubt", "accepted", "refused", "lost", "released"],
@@ -47,27 +47,18 @@ def _equals(name: str, value: object) -> str:
     )
 
 
-def unconverted(columns: Sequence[Column[Any]]) -> Select[Any]:
-    """SQLAlchemy's conversions would fail without saying in which row."""
-    raw = (cast(c, Text) if isinstance(c.type, JSON) else type_coerce(c, NullType()) for c in columns)
-    labelled: list[Any] = [each.label(None) for each in raw]
-    return select(*labelled)
-
-
-def checked(
-    connection: Connection, columns: Sequence[Column[Any]], query: Select[Any]
-) -> Iterator[tuple[Any, ...]]:
-    """The rows of a query on `unconverted(columns)`, converted. Each table's key must be among them."""
+def checked(connection: Connection, query: Select[Any]) -> Iterator[tuple[Any, ...]]:
+    """Run a query that selects plain columns, among them each table's primary key. Raises DamagedRow."""
     try:
-        yield from _validated(connection, columns, query)
+        yield from _validated(connection, query)
     except OperationalError as error:
         if "decode to UTF-8" not in str(error.orig):
             raise
-        # The driver does not say in which row. Look for it with a slower way to decode.
+        # The driver does not name the row, so read again with a decoder that lets bad text through.
         driver: Any = connection.connection.driver_connection
         driver.text_factory = _text_or_bytes
         try:
-            deque(_validated(connection, columns, query), maxlen=0)
+            deque(_validated(connection, query), maxlen=0)
         finally:
             driver.text_factory = str
         raise
@@ -80,21 +71,22 @@ def _text_or_bytes(raw: bytes) -> str | bytes:
         return raw
 
 
-def _validated(
-    connection: Connection, columns: Sequence[Column[Any]], query: Select[Any]
-) -> Iterator[tuple[Any, ...]]:
-    shapes = []
+def _validated(connection: Connection, query: Select[Any]) -> Iterator[tuple[Any, ...]]:
+    columns: list[Any] = list(query.selected_columns)
+    types = []
     for column in columns:
-        shape = _SHAPE_OF_COLUMN.get(column) or _SHAPE_OF_TYPE[type(column.type).__name__]
+        kind = _EXPECTED_BY_COLUMN.get(column) or _EXPECTED_BY_TYPE[type(column.type).__name__]
         # An outer join may leave any column of a second table empty.
-        shapes.append(shape | None if column.nullable or column.table is not columns[0].table else shape)
-    validate = TypeAdapter(tuple[*shapes]).validator.validate_python  # type: ignore[valid-type]
-    for row in connection.execute(query):
+        types.append(kind | None if column.nullable or column.table is not columns[0].table else kind)
+    validate = TypeAdapter(tuple[*types]).validator.validate_python  # type: ignore[valid-type]
+    # Select raw values: SQLAlchemy's own conversions would fail without naming the row.
+    raw = (cast(c, Text) if isinstance(c.type, JSON) else type_coerce(c, NullType()) for c in columns)
+    for row in connection.execute(query.with_only_columns(*(each.label(None) for each in raw))):
         try:
             yield validate(tuple(row))
         except ValidationError as error:
             fault = error.errors()[0]
             column, values = columns[int(fault["loc"][0])], dict(zip(columns, row, strict=True))
             key = {each.name: values[each] for each in column.table.primary_key}
-            words = f"{column.name} is {values[column]!r:.80} ({fault['msg']})"
-            raise DamagedRow(column.table.name, key, words) from None
+            detail = f"{column.name} is {values[column]!r:.80} ({fault['msg']})"
+            raise DamagedRow(column.table.name, key, detail) from None

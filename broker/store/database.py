@@ -20,12 +20,14 @@ from broker.store import hosts
 
 DATABASE_FILE = "broker.db"
 MIGRATIONS = Path(__file__).with_name("migrations")
-LOCK_WAIT = 1  # Seconds. The daemon is the only writer, so any lock in its way is a stranger's.
+LOCK_WAIT = 1  # Seconds. The daemon is the only writer, so any lock is another program's.
 
 _SMALLEST_PAGE = 512
-_LOCKED = ("SQLITE_BUSY", "55P03")  # PostgreSQL's code is for lock_not_available.
-_DAMAGED = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
-_WAY_OUT = "Put a backup in its place with `pilot-broker restore`, or move it away to start without history"
+_LOCKED_CODES = ("SQLITE_BUSY", "55P03")  # PostgreSQL's code is for lock_not_available.
+_DAMAGED_CODES = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_REPAIR_ADVICE = (
+    "Put a backup in its place with `pilot-broker restore`, or move it away to start without history"
+)
 
 Location = Path | str  # A SQLite file, or a PostgreSQL URL, which may hold a password.
 
@@ -39,27 +41,27 @@ class Locked(StoreError):
 
 
 class Damaged(StoreError):
-    """The file as a whole."""
+    """The database file as a whole is unusable."""
 
     def __init__(self, fault: str) -> None:
-        super().__init__(f"{fault}. {_WAY_OUT}")
+        super().__init__(f"{fault}. {_REPAIR_ADVICE}")
         self.fault = fault
 
 
 @contextmanager
 def store_errors() -> Iterator[None]:
-    """SQLAlchemy's own text quotes the statement and its values; the driver's says what went wrong."""
+    """Turn errors into StoreError, with the driver's message: SQLAlchemy's would quote the values."""
     try:
         yield
     except (SQLAlchemyError, sqlite3.Error, OSError) as error:
         cause = getattr(error, "orig", error)
-        words = " ".join(str(cause).split())
+        message = " ".join(str(cause).split())
         code = getattr(cause, "sqlite_errorname", None) or getattr(cause, "sqlstate", None) or ""
-        if code.startswith(_LOCKED):
+        if code.startswith(_LOCKED_CODES):
             raise Locked("the database is locked by another process; end that one's transaction") from error
-        if code.startswith(_DAMAGED):
-            raise Damaged(f"the database is damaged: {words}") from error
-        raise StoreError(f"the database failed: {words}") from error
+        if code.startswith(_DAMAGED_CODES):
+            raise Damaged(f"the database is damaged: {message}") from error
+        raise StoreError(f"the database failed: {message}") from error
 
 
 def locate(settings: BrokerSettings) -> Location:
@@ -78,20 +80,20 @@ def connect(location: Location, *, read_only: bool = False) -> Engine:
 
 
 def open_engine(location: Location) -> Engine:
-    """Ready for writing. A database that is absent is made; one that is there but empty is an error."""
+    """Open for writing, and migrate. A missing SQLite file is created, but an empty one is an error."""
     path = location if isinstance(location, Path) else None
     with store_errors():
         if path and not path.exists():
             _create(path)
     engine = connect(location)
     if path:
-        require_schema(engine, path)
+        _require_schema(engine, path)
     migrate(engine, path)
     return engine
 
 
 def _create(path: Path) -> None:
-    """Whole or not at all, so that a first start that is killed leaves nothing that looks damaged."""
+    """Create the file atomically, so that a killed first start leaves no file that looks damaged."""
     partial = Path(f"{path}.partial")
     for file in files(partial):
         file.unlink(missing_ok=True)
@@ -110,11 +112,13 @@ def files(path: Path) -> list[Path]:
 
 
 def stamp() -> str:
+    """The current time, for a file name."""
     return datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%f")[:-3] + "Z"
 
 
 def put_in_place(fresh: Path, path: Path) -> Path | None:
-    """Returns where the replaced database went. Its log goes with it: that would corrupt the new file."""
+    """Rename `fresh` to `path`, and return the new name of the database that was there."""
+    # The old write-ahead log moves too, since it would corrupt the new file.
     aside = Path(f"{path}.replaced-{stamp()}")
     for old, new in zip(files(path), files(aside), strict=True):
         if old.exists():
@@ -132,7 +136,7 @@ def _connect_file(path: Path, read_only: bool) -> Engine:
     with store_errors():
         if why := hosts.objection(path):
             raise StoreError(why)
-        # SQLite would take it for a new database, and delete the log, which may be all that is left.
+        # SQLite would treat the file as new and delete its write-ahead log, which may hold the only data.
         if path.stat().st_size < _SMALLEST_PAGE:
             raise Damaged(f"{path} is empty or cut short, so it is not a database of pilot-broker")
     return _file_engine(path, read_only)
@@ -159,73 +163,78 @@ def _file_engine(path: Path, read_only: bool) -> Engine:
     return engine
 
 
+@contextmanager
+def reading(location: Location) -> Iterator[Engine]:
+    """Open an existing database without migrating it. Errors within the block become StoreError."""
+    engine = connect(location, read_only=True)
+    try:
+        if isinstance(location, Path):
+            _require_schema(engine, location)
+        with store_errors():
+            yield engine
+    finally:
+        engine.dispose()
+
+
 def copy(source: Path, target: Path) -> None:
-    """A consistent copy, also while the daemon writes. The target appears whole or not at all."""
-    partial = target.with_name(target.name + ".partial")
-    engine = connect(source, read_only=True)
-    with store_errors():
+    """Make a consistent copy, also while the daemon writes. The target appears whole or not at all."""
+    partial = Path(f"{target}.partial")
+    with reading(source) as engine, closing(engine.raw_connection()) as database:
         try:
-            require_schema(engine, source)
             partial.unlink(missing_ok=True)
             partial.touch(0o600)
-            with closing(engine.raw_connection()) as database:
-                database.cursor().execute("VACUUM INTO ?", [str(partial)])
+            database.cursor().execute("VACUUM INTO ?", [str(partial)])
             partial.replace(target)
         finally:
-            engine.dispose()
             partial.unlink(missing_ok=True)
 
 
 def verify(path: Path) -> None:
-    """Raises StoreError unless the file is a sound database that this version can open."""
-    engine = connect(path, read_only=True)
-    try:
-        with store_errors(), engine.connect() as connection:
-            health = connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()
-        if health != "ok":
+    """Raise StoreError unless the file is an intact database that this version can open."""
+    with reading(path) as engine, engine.connect() as connection:
+        if (health := connection.exec_driver_sql("PRAGMA integrity_check(1)").scalar()) != "ok":
             raise Damaged(f"it is damaged: {health}")
-        current = require_schema(engine, path)
-    finally:
-        engine.dispose()
-    if current not in {script.revision for script in ScriptDirectory(str(MIGRATIONS)).walk_revisions()}:
-        raise StoreError(f"it has format {current}, from a newer pilot-broker")
+        if (current := _format(engine)) not in _known_formats():
+            raise StoreError(f"it has format {current}, from a newer pilot-broker")
 
 
 def _format(engine: Engine) -> str | None:
+    """The database's Alembic revision, or None if it has no tables."""
     with store_errors(), engine.connect() as connection:
         return MigrationContext.configure(connection).get_current_revision()
 
 
-def require_schema(engine: Engine, path: Path) -> str:
-    """Returns the file's format."""
-    if (current := _format(engine)) is None:
+def _known_formats(migrations: Path = MIGRATIONS) -> list[str]:
+    """Newest first."""
+    return [script.revision for script in ScriptDirectory(str(migrations)).walk_revisions()]
+
+
+def _require_schema(engine: Engine, path: Path) -> None:
+    if _format(engine) is None:
         raise Damaged(f"{path} is not a database of pilot-broker, or has lost its tables")
-    return current
 
 
 def has_schema(engine: Engine) -> bool:
-    """For those that may not migrate. Raises StoreError if the schema is another version's."""
+    """Whether the tables exist. Raises StoreError if they have another version's format."""
     current = _format(engine)
-    if current not in (None, ScriptDirectory(str(MIGRATIONS)).get_current_head()):
+    if current not in (None, _known_formats()[0]):
         raise StoreError(f"the database has format {current}, of another version of pilot-broker")
     return current is not None
 
 
 def migrate(engine: Engine, path: Path | None, migrations: Path = MIGRATIONS) -> None:
-    """Bring the schema up to date. A file is first copied, so that the older version can be run again."""
+    """Bring the schema up to date. A SQLite file is copied first, to allow a downgrade."""
+    head, *older = _known_formats(migrations)
+    if (current := _format(engine)) == head:
+        return
+    if current not in (None, *older):
+        advice = f", or put back the copy from before the upgrade, {path}.format-{head}" if path else ""
+        raise StoreError(
+            f"the database has format {current}, from a newer pilot-broker: run that version{advice}"
+        )
     config = Config()
     config.set_main_option("script_location", str(migrations).replace("%", "%%"))
-    scripts = ScriptDirectory.from_config(config)
-    head = scripts.get_current_head()
     with store_errors():
-        current = _format(engine)
-        if current == head:
-            return
-        if current is not None and current not in {script.revision for script in scripts.walk_revisions()}:
-            way_back = f", or put back the copy from before the upgrade, {path}.format-{head}" if path else ""
-            raise StoreError(
-                f"the database has format {current}, from a newer pilot-broker: run that version{way_back}"
-            )
         if current is not None and path is not None:
             copy(path, Path(f"{path}.format-{current}"))
         with engine.begin() as connection:

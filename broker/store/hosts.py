@@ -1,7 +1,7 @@
-"""Keeps a SQLite file on a shared file system to one host.
+"""Restricts a SQLite file on a shared file system to one host.
 
-The processes that use a write-ahead log agree through shared memory, which two hosts do not have. Nor does
-the lock on the state directory reach from one host to another.
+SQLite coordinates its write-ahead log through shared memory, which does not span hosts. Neither does
+the lock on the state directory.
 """
 
 import os
@@ -15,8 +15,8 @@ _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "z
 
 
 def file_system(folder: Path) -> str:
-    """Its type, as `mount` prints it."""
-    # Not by /proc/self/fdinfo: before Linux 5.14 a concealed process may not read that.
+    """The type of the folder's file system, as `mount` prints it."""
+    # Before Linux 5.14, a non-dumpable process such as the daemon cannot read /proc/self/fdinfo.
     folder, kinds = folder.resolve(), {0: "unknown"}
     for line in Path("/proc/self/mounts").read_bytes().splitlines():
         point, mounted = line.split(b" ")[1:3]
@@ -31,7 +31,7 @@ def _host_file(database: Path) -> Path:
 
 
 def claim(database: Path) -> str | None:
-    """Record that this host uses the database. Returns why it may not."""
+    """Record that this host uses the database, or return why this host may not."""
     record = f"{socket.gethostname()} {file_system(database.parent)}\n"
     # Of two hosts that start at once, one makes the file and the other is refused.
     with suppress(FileExistsError), _host_file(database).open("x") as file:
@@ -44,16 +44,16 @@ def claim(database: Path) -> str | None:
 
 
 def objection(database: Path) -> str | None:
-    """Why this host may not open the database, even to read it."""
+    """Why this host may not open the database, even to read it; None if it may."""
     try:
-        host, _, seen_there = _host_file(database).read_text(errors="replace").strip().partition(" ")
+        host, _, its_file_system = _host_file(database).read_text(errors="replace").strip().partition(" ")
     except FileNotFoundError:
         return None
     if host in ("", socket.gethostname()):
         return None
     # A file server sees as local what its clients see as NFS. Where both see a local disk, the host has
     # only changed its name, as a container does.
-    if shared := {seen_there, file_system(database.parent)} - _LOCAL:
+    if shared := {its_file_system, file_system(database.parent)} - _LOCAL:
         return (
             f"{database} is on a shared file system ({max(shared)}) and belongs to the host {host}; "
             f"SQLite is not safe across hosts. Run this on {host}. To move the broker here, stop its "

@@ -1,8 +1,8 @@
-"""Which of the daemons that share a PostgreSQL database may write to it.
+"""Leader election and fencing for daemons that share a PostgreSQL database.
 
-Each term as leader is a row with an epoch. Every write holds a shared lock and checks that its epoch is the
-latest, and a new term begins under the same lock held alone. So a new leader sees every intent that the old
-one will ever commit. Times are the server's, so the daemons' clocks do not matter.
+Each term as leader is a row with a number, its epoch. Every write takes an advisory lock in shared mode and
+checks that its epoch is the latest. A new term begins under the same lock in exclusive mode, so the new
+leader sees every batch that the old one will ever commit. Only the server's clock is used.
 """
 
 import asyncio
@@ -34,12 +34,12 @@ class Deposed(StoreError):
 
 class Campaign(NamedTuple):
     leader: str | None  # None between two terms.
-    epoch: int | None = None  # Of the term that has just been won.
+    epoch: int | None = None  # Set if this daemon has just become the leader.
 
 
 def _latest(connection: Connection) -> Row[Any] | None:
-    stands = (~leases.c.stopped & (leases.c.expires > _NOW)).label("stands")
-    return connection.execute(select(leases, stands).order_by(leases.c.epoch.desc()).limit(1)).first()
+    valid = (~leases.c.stopped & (leases.c.expires > _NOW)).label("valid")
+    return connection.execute(select(leases, valid).order_by(leases.c.epoch.desc()).limit(1)).first()
 
 
 def _unstopped(connection: Connection) -> set[int]:
@@ -47,10 +47,10 @@ def _unstopped(connection: Connection) -> set[int]:
 
 
 class SharedStore(Store):
-    """Of a daemon that does not lead: it reads, and what it would write is dropped."""
+    """The store of a daemon that does not lead. It reads, drops commits, and refuses other writes."""
 
     def load(self, now: float) -> Saved:
-        # Read first: a leader that stops meanwhile is only waited for a little longer.
+        # In this order, a leader that stops in between still counts as running, which is safe.
         unstopped = self.transact(_unstopped)
         saved = super().load(now)
         saved.unstopped = unstopped
@@ -67,19 +67,21 @@ class SharedStore(Store):
             raise StoreError(f"the database belongs to the broker {latest.broker}; give {broker} its own")
 
     def report_stopped(self, holder: str) -> None:
-        """No call of the holder's earlier terms is under way, or ever will be."""
+        """Record that the holder has ended every submission of its past terms."""
         own = update(leases).where(leases.c.holder == holder, ~leases.c.stopped).values(stopped=True)
         self.transact(lambda connection: connection.execute(own))
 
     def campaign(self, broker: str, holder: str) -> Campaign:
+        """Become the leader, unless a lease is still valid."""
+
         def attempt(connection: Connection) -> Campaign:
-            if (latest := _latest(connection)) and latest.stands:
+            if (latest := _latest(connection)) and latest.valid:
                 return Campaign(latest.holder)
             if not connection.scalar(select(func.pg_try_advisory_xact_lock(_LOCK))):
                 # A leader that froze within a transaction would hold its locks for ever.
                 connection.execute(_END_LOCK_HOLDERS)
                 return Campaign(None)
-            if (latest := _latest(connection)) and latest.stands:
+            if (latest := _latest(connection)) and latest.valid:
                 return Campaign(latest.holder)
             epoch = latest.epoch + 1 if latest else 1
             connection.execute(delete(leases).where(leases.c.stopped))
@@ -91,7 +93,7 @@ class SharedStore(Store):
 
 
 class LeaderStore(Store):
-    """For one term. After it, every write raises Deposed."""
+    """The store of a leader. Once its term is over, every write raises Deposed."""
 
     def __init__(self, engine: Engine, epoch: int) -> None:
         super().__init__(engine)
@@ -106,14 +108,14 @@ class LeaderStore(Store):
         return await super().write(lambda connection: work(self._fenced(connection)))
 
     async def renew(self) -> set[int]:
-        """Returns the epochs of the leaders that have not reported that they have stopped."""
+        """Extend the lease, and return the epochs whose leaders may still submit."""
 
         def extend(connection: Connection) -> set[int]:
             own = update(leases).where(leases.c.epoch == self._epoch)
             self._fenced(connection).execute(own.values(expires=_NOW + LEASE_SECONDS))
             return _unstopped(connection)
 
-        # Not behind the writer, whose transactions can be long.
+        # Not in the writer's thread, whose transactions can be long.
         return await asyncio.to_thread(self.transact, extend)
 
     def _fenced(self, connection: Connection) -> Connection:

@@ -1,4 +1,4 @@
-"""The kinds of note, and what a sound one of each kind looks like."""
+"""Reads and validates notes: small JSON records, such as overrides and requests, by kind and key."""
 
 import json
 from decimal import Decimal
@@ -7,19 +7,19 @@ from typing import Any, TypeVar
 
 import structlog
 from pydantic import ConfigDict, NonNegativeInt, TypeAdapter, ValidationError
-from sqlalchemy import Connection
+from sqlalchemy import Connection, select
 
 from broker.model.controls import Closure, Override
 from broker.model.health import Health, HealthKey
 from broker.model.limits import OVERRIDE_KEYS
 from broker.model.requests import Request
 from broker.store import tables
-from broker.store.checks import DamagedRow, checked, unconverted
+from broker.store.checks import DamagedRow, checked
 
 log = structlog.get_logger()
 T = TypeVar("T")
 
-SHAPES: dict[str, Any] = {
+_TYPE_OF_KIND: dict[str, Any] = {
     "billing": Decimal,
     "clock": float,
     "closure": Closure,
@@ -31,28 +31,27 @@ SHAPES: dict[str, Any] = {
     "request": Request,
     "request_seen": float,
     "spent": str,
-    "token": Any,  # The API knows its shape, and calls `parse`.
+    "token": Any,  # Its type is defined outside the store, and checked there with `parse`.
 }
 
 
 def read(connection: Connection, kind: str | None = None) -> dict[str, dict[str, Any]]:
     """JSON by kind and key. Raises DamagedRow."""
-    columns = list(tables.notes.c)
-    query = unconverted(columns).where(tables.notes.c.kind == kind) if kind else unconverted(columns)
+    query = select(tables.notes).where(tables.notes.c.kind == kind) if kind else select(tables.notes)
     found: dict[str, dict[str, Any]] = {}
-    for its_kind, key, value in checked(connection, columns, query):
-        if its_kind in SHAPES:
-            parse(its_kind, key, SHAPES[its_kind], value)
+    for its_kind, key, value in checked(connection, query):
+        if its_kind in _TYPE_OF_KIND:
+            parse(its_kind, key, _TYPE_OF_KIND[its_kind], value)
         else:
             log.warning("the table notes has a row of an unknown kind; it is ignored", kind=its_kind, key=key)
         found.setdefault(its_kind, {})[key] = value
     return found
 
 
-def parse(kind: str, key: str, shape: type[T], value: object) -> T:
-    """Raises DamagedRow."""
+def parse(kind: str, key: str, expected: type[T], value: object) -> T:
+    """Convert a note's JSON to the expected type. Raises DamagedRow."""
     try:
-        record: T = _adapter(shape).validate_json(json.dumps([value]), strict=True)[0]  # type: ignore[arg-type]
+        record: T = _adapter(expected).validate_json(json.dumps([value]), strict=True)[0]  # type: ignore[arg-type]
         fault = _contradiction(key, record)
     except ValidationError as error:
         first = error.errors()[0]
@@ -63,13 +62,13 @@ def parse(kind: str, key: str, shape: type[T], value: object) -> T:
 
 
 @cache
-def _adapter(shape: Any) -> TypeAdapter[Any]:
-    """A dataclass takes these rules only from a type around it. A misspelt field must not be passed over."""
-    return TypeAdapter(tuple[shape], config=ConfigDict(extra="forbid", allow_inf_nan=False))
+def _adapter(expected: Any) -> TypeAdapter[Any]:
+    """Rejects unknown fields. pydantic takes a config for a dataclass only through an enclosing type."""
+    return TypeAdapter(tuple[expected], config=ConfigDict(extra="forbid", allow_inf_nan=False))
 
 
 def _contradiction(key: str, record: object) -> str | None:
-    """A limit or a pause with a damaged name would bind nothing."""
+    """How a note disagrees with its key. Unnoticed, such a limit or pause would have no effect."""
     match record:
         case Override() if record.key not in OVERRIDE_KEYS:
             return f"there is no limit {record.key}"

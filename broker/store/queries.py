@@ -22,13 +22,13 @@ class PilotFilter:
     scopes: Collection[Scope] | None = None  # No groups: only the configuration knows them.
     ids: Collection[int] = ()
     client: str | None = None
-    job: str | None = None  # Its job id, in the queue or at the site.
+    job: str | None = None  # The job id in the queue or at the site.
     batch: str | None = None
     states: Collection[str] = ()
     outcomes: Collection[str] = ()
-    live: bool | None = True  # None takes those that have ended too.
-    reason: str | None = None  # Part of why it waits, is held or has ended.
-    since_before: float | None = None
+    live: bool | None = True  # None selects both live and ended pilots.
+    reason: str | None = None  # Part of the text that says why the pilot waits, is held or has ended.
+    since_before: float | None = None  # The pilot has been in its state since this time, or longer.
 
 
 def _conditions(wanted: PilotFilter) -> list[ColumnElement[bool]]:
@@ -66,7 +66,7 @@ def pilot_ids(connection: Connection, wanted: PilotFilter) -> list[int]:
 
 
 def latest_endings(connection: Connection, entry: str, limit: int) -> Rows:
-    """Of the entry's newest pilots that have ended; the index on the entry gives that order."""
+    """The entry's newest ended pilots. Ordering by id lets the index on `entry` serve the query."""
     query = select(tables.pilots).where(_pilots.entry == entry, func.coalesce(_pilots.outcome, "") != "")
     return _rows(connection, query.order_by(_pilots.id.desc()).limit(limit))
 

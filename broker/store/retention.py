@@ -1,4 +1,4 @@
-"""Which rows have had their time, and their deletion. Spending is never among them."""
+"""Finds and deletes rows that are older than `broker.retention`. Spending is never deleted."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,23 +11,23 @@ from broker.store.tables import audit, batches, events, pilots
 
 
 class Expiry:
-    """A batch goes only after its pilots, since it holds their shape and price."""
+    """A batch is deleted only after its pilots, since its row holds their shape and price."""
 
     TABLES = (pilots, batches, audit)
 
     def __init__(self, now: float, retention: float, export_destination: str | None) -> None:
         self.cutoff = now - retention
-        self._out_of_rates = now - LONGEST_WINDOW
+        self._rates_cutoff = now - LONGEST_WINDOW
         self._destination = export_destination
 
     def find(self, connection: Connection, table: Table, most: int) -> Sequence[Any]:
-        """The search may be long, so it is apart from the deletion, which holds up submissions."""
+        """The ids of expired rows. The search can be slow, so it is not part of the write transaction."""
         return connection.scalars(
             select(table.c.id).where(self._expired(connection, table)).limit(most)
         ).all()
 
     def delete(self, connection: Connection, table: Table, ids: Sequence[Any]) -> Sequence[Any]:
-        """Those of the rows that are still expired; returns their ids."""
+        """Delete those of the rows that are still expired, and return their ids."""
         statement = delete(table).where(table.c.id.in_(ids), self._expired(connection, table))
         deleted = connection.scalars(statement.returning(table.c.id)).all()
         if table is pilots:
@@ -40,12 +40,12 @@ class Expiry:
             return (pilots.c.ended < self.cutoff) & sent
         if table is batches:
             empty = ~exists().where(pilots.c.batch == batches.c.id)
-            return (batches.c.created < self.cutoff) & (batches.c.landed < self._out_of_rates) & empty
+            return (batches.c.created < self.cutoff) & (batches.c.landed < self._rates_cutoff) & empty
         return audit.c.at < self.cutoff
 
 
 def unknown_batches(connection: Connection, ids: Collection[str]) -> set[str]:
-    """Those that neither a batch nor an adopted pilot names."""
+    """The batch ids that no stored batch or pilot has."""
     columns = batches.c.id, pilots.c.batch
     return set(ids).difference(
         *(connection.scalars(select(column).where(column.in_(ids)).distinct()) for column in columns)

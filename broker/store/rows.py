@@ -1,109 +1,127 @@
-"""Records to rows, and back."""
+"""Converts records to table rows, and back."""
 
+import json
 import sys
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Table, select
 
 from broker.model.limits import LONGEST_WINDOW
 from broker.model.pilots import Place
-from broker.model.records import BatchRecord, Pilot, Spend, SpendKey, Terms
+from broker.model.records import BatchRecord, Event, Pilot, Spend, SpendKey, Terms
 from broker.store import notes, tables
 from broker.store.changes import Changes, Saved
-from broker.store.checks import checked, unconverted
+from broker.store.checks import checked
 
 Rows = list[dict[str, Any]]
-PilotRows = dict[tuple[str, ...], list[tuple[object, ...]]]  # By their columns.
 
 _BATCH_FIELDS = ("id", "count", "created", "probe", "result", "reason", "landed", "epoch")
-# In the order of `Pilot`'s fields, which follow its id, place, batch, terms, submission and state.
+# The columns for `Pilot`'s fields after `state`, in the order of those fields.
 _PILOT_FIELDS = (
     *("since", "job_id", "listed", "native_state", "started", "on_node", "reason", "passing", "at_site"),
     *("site_job_id", "node", "billing", "releases", "removal"),
 )
+_AUDIT_FIELDS = ("at", "who", "action", "target", "allowed")
 _PLAIN_FIELDS = ("id", "batch", "submitted", *(name for name in _PILOT_FIELDS if name != "billing"))
 _LIVE_COLUMNS = (*Place._fields, *_PLAIN_FIELDS, "state", "billing")
 _ENDED_COLUMNS = (*_LIVE_COLUMNS, "ended", "outcome", "exit_code", "message", "revision")
 _plain_values = attrgetter(*("hold_is_transient" if name == "passing" else name for name in _PLAIN_FIELDS))
 
 
-def to_rows(changes: Changes) -> dict[str, Rows]:
-    """By table, pilots aside. Records go on changing in the event loop, so their values are taken at once."""
-    return {
-        "batches": [_batch_row(batch) for batch in changes.batches.values()],
-        "spending": [key._asdict() | spend._asdict() for key, spend in changes.spending.items() if spend],
-        "notes": [
-            {"kind": kind, "key": key, "value": value}
-            for (kind, key), value in changes.notes.items()
-            if value is not None
-        ],
-        "events": [event._asdict() for event in changes.events],
-        "audit": [asdict(record) for record in changes.audit],
-    }
+class Upsert(NamedTuple):
+    """Rows to insert or update. They go straight to the driver, since SQLAlchemy's conversions are slow."""
+
+    table: Table
+    columns: tuple[str, ...]
+    rows: Sequence[tuple[object, ...]]
+    constant: tuple[str, ...] = ()  # Columns that an update leaves alone, which spares their indexes.
+    new_value: str = "excluded.{column}"  # SQL for what an update sets each other column to.
+
+    def write(self, connection: Connection) -> None:
+        if not self.rows:
+            return
+        marks = ["?" if connection.dialect.paramstyle == "qmark" else "%s"] * len(self.columns)
+        statement = f"INSERT INTO {self.table.name} ({', '.join(self.columns)}) VALUES ({', '.join(marks)})"
+        key = self.table.primary_key.columns.keys()
+        if key[0] in self.columns:  # Otherwise the database numbers the rows, so all are new.
+            updated = (name for name in self.columns if name not in (*key, *self.constant))
+            assignments = (f"{name} = {self.new_value.format(column=name)}" for name in updated)
+            statement += f" ON CONFLICT ({', '.join(key)}) DO UPDATE SET {', '.join(assignments)}"
+        connection.exec_driver_sql(statement, list(self.rows))
 
 
-def _batch_row(batch: BatchRecord) -> dict[str, Any]:
-    return (
-        {name: getattr(batch, name) for name in _BATCH_FIELDS} | batch.place._asdict() | batch.terms._asdict()
-    )
-
-
-def pilot_rows(pilots: Iterable[Pilot], revision: int) -> PilotRows:
-    """Tuples that the driver takes as they are: SQLAlchemy's conversions would cost more than the write."""
+def to_rows(changes: Changes, revision: int) -> list[Upsert]:
+    """Copy the values of all but the notes. Call this on the event loop, which changes the records."""
+    batches = [
+        (*attrgetter(*_BATCH_FIELDS)(batch), *batch.place, *map(_decimal_as_text, batch.terms))
+        for batch in changes.batches.values()
+    ]
+    spending = [(*key, *map(str, spend)) for key, spend in changes.spending.items() if spend]
+    audit = [(*attrgetter(*_AUDIT_FIELDS)(record), json.dumps(record.detail)) for record in changes.audit]
     live, ended = [], []
-    for pilot in pilots:
-        billing = None if pilot.billing is None else str(pilot.billing)
-        row = (*pilot.place, *_plain_values(pilot), str(pilot.state), billing)
+    for pilot in changes.pilots.values():
+        row = (*pilot.place, *_plain_values(pilot), str(pilot.state), _decimal_as_text(pilot.billing))
         if end := pilot.ending:
-            ended.append(
-                (*row, end.ended or pilot.since, str(end.outcome), end.exit_code, end.message, revision)
-            )
+            ending = (end.ended or pilot.since, str(end.outcome), end.exit_code, end.message, revision)
+            ended.append(row + ending)
         else:
             live.append(row)
-    return {_LIVE_COLUMNS: live, _ENDED_COLUMNS: ended}
+    constant = ("batch", *Place._fields)  # Renaming an entry has a statement of its own.
+    return [
+        Upsert(tables.batches, (*_BATCH_FIELDS, *Place._fields, *Terms._fields), batches),
+        Upsert(tables.spending, (*SpendKey._fields, *Spend._fields), spending),
+        Upsert(tables.pilots, _LIVE_COLUMNS, live, constant),
+        Upsert(tables.pilots, _ENDED_COLUMNS, ended, constant),
+        Upsert(tables.events, Event._fields, changes.events),
+        Upsert(tables.audit, (*_AUDIT_FIELDS, "detail"), audit),
+    ]
+
+
+def note_rows(values: Mapping[tuple[str, str], Any]) -> Upsert:
+    rows = [(*key, json.dumps(value)) for key, value in values.items() if value is not None]
+    return Upsert(tables.notes, ("kind", "key", "value"), rows)
+
+
+def _decimal_as_text(value: object) -> object:
+    return str(value) if isinstance(value, Decimal) else value
 
 
 def load(connection: Connection, now: float) -> Saved:
     batches, pilots = tables.batches, tables.pilots
     saved = Saved()
-    wanted = (
+    needed = (
         batches.c.id.in_(select(pilots.c.batch).where(pilots.c.ended.is_(None)))
         | batches.c.landed.is_(None)
         | (batches.c.landed > now - LONGEST_WINDOW)
     )
-    columns = list(batches.c)
-    query = unconverted(columns).where(wanted).order_by(batches.c.created)
-    for values in checked(connection, columns, query):
+    for values in checked(connection, select(batches).where(needed).order_by(batches.c.created)):
         row = dict(zip(batches.c.keys(), values, strict=True))
-        place, terms = Place(*map(row.get, Place._fields)), Terms(*map(row.get, Terms._fields))  # type: ignore[arg-type]
-        own = {name: row[name] for name in _BATCH_FIELDS}
-        saved.batches[row["id"]] = BatchRecord(place=place, terms=terms, **own)
+        place, terms = Place._make(map(row.pop, Place._fields)), Terms._make(map(row.pop, Terms._fields))
+        saved.batches[row["id"]] = BatchRecord(place=place, terms=terms, **row)
 
     names = (*Place._fields, "id", "batch", "submitted", "state", *_PILOT_FIELDS)
-    columns = [pilots.c[name] for name in names]
-    live = unconverted(columns).where(pilots.c.ended.is_(None)).order_by(pilots.c.id)
-    saved.pilots = _pilots(checked(connection, columns, live), saved.batches)
+    live = select(*pilots.c[names]).where(pilots.c.ended.is_(None)).order_by(pilots.c.id)
+    saved.pilots = _pilots(checked(connection, live), saved.batches)
 
-    columns = list(tables.spending.c)
-    for day, entry, sub_entry, client, *spend in checked(connection, columns, unconverted(columns)):
+    for day, entry, sub_entry, client, *spend in checked(connection, select(tables.spending)):
         saved.spending[SpendKey(day, entry, sub_entry, client)] = Spend(*spend)
     saved.notes = notes.read(connection)
     return saved
 
 
 def check_all(connection: Connection) -> None:
-    """Raises DamagedRow."""
+    """Read every row of every table. Raises DamagedRow."""
     for table in tables.metadata.sorted_tables:
-        for _ in checked(connection, list(table.c), unconverted(list(table.c))):
+        for _ in checked(connection, select(table)):
             pass
     notes.read(connection)
 
 
 def _pilots(rows: Iterable[Any], batches: dict[str, BatchRecord]) -> list[Pilot]:
-    """Equal places, terms and words are shared: there may be a million pilots."""
+    """Equal places, terms and strings share one object, since there may be a million pilots."""
     places: dict[tuple[str, ...], Place] = {}
     no_terms = Terms()
     pilots = []

@@ -1,14 +1,15 @@
-"""Each entry's counts over time. A series keeps one span, so the table has a fixed size for each entry."""
+"""Each entry's counts over time, for the dashboard. Old samples are deleted, so the table is bounded."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sqlalchemy import Connection, case, delete, select
+from sqlalchemy import Connection, delete, select
 
 from broker.store import tables
-from broker.store.store import insertion
+from broker.store.rows import Upsert
 
 _table = tables.samples
+_HIGHER = "CASE WHEN excluded.{column} > samples.{column} THEN excluded.{column} ELSE samples.{column} END"
 
 
 class Sample(NamedTuple):
@@ -19,13 +20,13 @@ class Sample(NamedTuple):
 
 
 class Series(NamedTuple):
-    """In seconds. A step holds the highest value seen in it, so a coarse series hides no burst."""
+    """Both fields are seconds. A step keeps its highest counts, so a coarse series hides no burst."""
 
     step: int
     span: int
 
     def moments(self, now: float) -> range:
-        """When each step of the span began; the last is under way."""
+        """The start of each step in the span, up to the current step."""
         last = int(now // self.step) * self.step
         return range(last - self.span, last + 1, self.step)
 
@@ -36,28 +37,23 @@ SERIES = {"hour": Series(30, 3600), "day": Series(600, 86400), "week": Series(36
 def record(
     connection: Connection, now: float, samples: Mapping[str, Sample], proven: float | None = None
 ) -> None:
-    """Also drops what has grown too old, whether or not its entry still exists.
+    """Store a sample for each entry, and delete samples that have left their span.
 
-    `now` may be far ahead of `proven`, a time that has surely come. What is old only by such a leap stays.
+    `proven` is a time that has certainly passed. A clock that jumps far beyond it deletes no earlier sample.
     """
-    insert = insertion(connection.dialect.name, _table)
-    old, new = _table.c, insert.excluded
-    highest = {name: case((new[name] > old[name], new[name]), else_=old[name]) for name in Sample._fields}
-    upsert = insert.on_conflict_do_update(index_elements=_table.primary_key, set_=highest)
     for series in SERIES.values():
         moments = series.moments(now)
-        surely_old = old.at < series.moments(now if proven is None else proven)[0]
-        just_old = old.at.between(moments[0] - series.span, moments[0] - 1)
+        surely_old = _table.c.at < series.moments(now if proven is None else proven)[0]
+        just_old = _table.c.at.between(moments[0] - series.span, moments[0] - 1)
         for expired in (surely_old, just_old):
-            connection.execute(delete(_table).where(old.step == series.step, expired))
-        key = {"step": series.step, "at": moments[-1]}
-        if rows := [key | {"entry": entry} | sample._asdict() for entry, sample in samples.items()]:
-            connection.execute(upsert, rows)
+            connection.execute(delete(_table).where(_table.c.step == series.step, expired))
+        rows = [(series.step, moments[-1], entry, *sample) for entry, sample in samples.items()]
+        Upsert(_table, ("step", "at", "entry", *Sample._fields), rows, new_value=_HIGHER).write(connection)
 
 
 def read(connection: Connection, entry: str, series: Series, now: float) -> dict[int, Sample]:
-    """By moment. Naming every moment lets the key find each row."""
-    query = select(_table.c.at, *(_table.c[name] for name in Sample._fields)).where(
+    """An entry's samples by time. Listing the times lets the primary key find each row."""
+    query = select(_table.c.at, *_table.c[Sample._fields]).where(
         _table.c.step == series.step, _table.c.at.in_(series.moments(now)), _table.c.entry == entry
     )
     return {at: Sample(*counts) for at, *counts in connection.execute(query)}

@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 
 class Exact(TypeDecorator[Decimal]):
-    """SQLite has no decimals, so they are kept as text."""
+    """A decimal, stored as text because SQLite has no such type."""
 
     impl = Text
     cache_ok = True
@@ -37,8 +37,13 @@ RowId = BigInteger().with_variant(Integer, "sqlite")
 metadata = MetaData()
 
 
-def _texts(*names: str, key: bool = False) -> list[Column[Any]]:
-    return [Column(name, Text, nullable=False, primary_key=key) for name in names]
+def _required(kind: Any, *names: str, **options: Any) -> list[Column[Any]]:
+    """NOT NULL columns of one type."""
+    return [Column(name, kind, nullable=False, **options) for name in names]
+
+
+def _optional(kind: Any, *names: str) -> list[Column[Any]]:
+    return [Column(name, kind) for name in names]
 
 
 _PLACE = ("backend", "entry", "sub_entry", "client", "request")
@@ -47,42 +52,31 @@ batches = Table(
     "batches",
     metadata,
     Column("id", Text, primary_key=True),
-    *_texts(*_PLACE, "result", "reason"),
-    Column("count", Integer, nullable=False),
-    Column("created", Double, nullable=False, index=True),
-    Column("landed", Double),
-    Column("probe", Boolean, nullable=False),
-    Column("epoch", BigInteger, nullable=False),
-    Column("cpus", Integer),
-    Column("gpus", Integer),
-    Column("memory", BigInteger),
-    Column("disk", BigInteger),
-    Column("walltime", Double),
-    Column("whole_node", Boolean, nullable=False),
-    Column("billing", Exact),
-    Column("account", Text),
-    Column("tier", Text),
-    Column("cluster", Text),
-    Column("price", Exact),
-    Column("currency", Text),
+    *_required(Text, *_PLACE, "result", "reason"),
+    *_required(Integer, "count"),
+    *_required(Double, "created", index=True),
+    *_required(Boolean, "probe", "whole_node"),
+    *_required(BigInteger, "epoch"),
+    *_optional(Double, "landed", "walltime"),
+    *_optional(Integer, "cpus", "gpus"),
+    *_optional(BigInteger, "memory", "disk"),
+    *_optional(Exact, "billing", "price"),
+    *_optional(Text, "account", "tier", "cluster", "currency"),
 )
 
 pilots = Table(
     "pilots",
     metadata,
     Column("id", RowId, primary_key=True, autoincrement=False),
-    # `batch` names no row for an adopted pilot. `state` is the last one before the end.
-    *_texts(*_PLACE, "batch", "job_id", "state", "native_state", "reason", "site_job_id", "node", "removal"),
-    Column("submitted", Double, nullable=False),
-    Column("since", Double, nullable=False),
+    # An adopted pilot's `batch` has no row in `batches`. An ended pilot keeps its last live `state`.
+    *_required(Text, *_PLACE, "batch", "job_id", "state", "native_state", "reason"),
+    *_required(Text, "site_job_id", "node", "removal"),
+    *_required(Double, "submitted", "since"),
     Column("started", Double),
-    Column("listed", Boolean, nullable=False),
-    Column("on_node", Boolean, nullable=False),
-    Column("passing", Boolean, nullable=False),
-    Column("at_site", Boolean, nullable=False),
+    *_required(Boolean, "listed", "on_node", "passing", "at_site"),  # `passing`: its hold is transient.
     Column("billing", Exact),
-    Column("releases", Integer, nullable=False),
-    Column("ended", Double, index=True),  # Null while it is live, as are the next three.
+    *_required(Integer, "releases"),
+    Column("ended", Double, index=True),  # Null while the pilot is live, as are the next three.
     Column("outcome", Text),
     Column("exit_code", Integer),
     Column("message", Text),
@@ -96,48 +90,46 @@ events = Table(
     "events",
     metadata,
     Column("id", RowId, primary_key=True),
-    Column("pilot", BigInteger, nullable=False, index=True),
-    Column("at", Double, nullable=False),
-    *_texts("what", "detail"),
+    *_required(BigInteger, "pilot", index=True),
+    *_required(Double, "at"),
+    *_required(Text, "what", "detail"),
 )
 
 spending = Table(
     "spending",
     metadata,
     Column("day", Integer, primary_key=True),
-    *_texts("entry", "sub_entry", "client", key=True),
-    *(Column(name, Exact, nullable=False) for name in ("amount", "core_hours", "gpu_hours")),
+    *_required(Text, "entry", "sub_entry", "client", primary_key=True),
+    *_required(Exact, "amount", "core_hours", "gpu_hours"),
 )
 
-# Small things that are read whole at start: overrides, closures, requests, health, counters, cursors.
-notes = Table("notes", metadata, *_texts("kind", "key", key=True), Column("value", JSON, nullable=False))
+notes = Table("notes", metadata, *_required(Text, "kind", "key", primary_key=True), *_required(JSON, "value"))
 
 audit = Table(
     "audit",
     metadata,
     Column("id", RowId, primary_key=True),
-    Column("at", Double, nullable=False, index=True),
-    *_texts("who", "action", "target"),
-    Column("detail", JSON, nullable=False),
-    Column("allowed", Boolean, nullable=False),
+    *_required(Double, "at", index=True),
+    *_required(Text, "who", "action", "target"),
+    *_required(JSON, "detail"),
+    *_required(Boolean, "allowed"),
 )
 
-# Counts over time, for the dashboard.
 samples = Table(
     "samples",
     metadata,
     Column("step", Integer, primary_key=True),  # Seconds between samples of this series.
     Column("at", BigInteger, primary_key=True),
-    Column("entry", Text, primary_key=True),  # Last, so that one moment's rows share a few pages.
-    *(Column(name, BigInteger, nullable=False) for name in ("requested", "idle", "running", "held")),
+    Column("entry", Text, primary_key=True),  # Last, so that the rows of one time share a few pages.
+    *_required(BigInteger, "requested", "idle", "running", "held"),
 )
 
-# Terms as leader. One stays until its holder has reported that it has `stopped`.
+# One row for each term as leader. A row stays until its holder has reported that it has `stopped`.
 leases = Table(
     "leases",
     metadata,
     Column("epoch", BigInteger, primary_key=True, autoincrement=False),
-    *_texts("broker", "holder"),
-    Column("expires", Double, nullable=False),
-    Column("stopped", Boolean, nullable=False),
+    *_required(Text, "broker", "holder"),
+    *_required(Double, "expires"),
+    *_required(Boolean, "stopped"),
 )

@@ -1,4 +1,4 @@
-"""Which tokens were issued and which revoked. It is a file of its own, so that no restore turns it back."""
+"""Logs issued and revoked tokens outside the database, so that a restore cannot revive a revoked token."""
 
 import os
 from collections.abc import Iterable

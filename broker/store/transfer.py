@@ -14,7 +14,7 @@ _ROWS_AT_ONCE = 5000
 
 
 def transfer(path: Path, url: str) -> dict[str, int]:
-    """All or nothing, and only into an empty database. Returns the rows of each table."""
+    """Copy all or nothing, and only into an empty database. Returns each table's number of rows."""
     database.verify(path)
     with closing(Store.open(path)) as source, closing(Store.open(url)) as target:
         return source.transact(lambda old: target.transact(lambda new: _copy(old, new)))

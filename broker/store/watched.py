@@ -1,4 +1,4 @@
-"""The daemon's own SQLite file. SQLite writes on, without an error, to a file that has been deleted."""
+"""Detects that the daemon's SQLite file was deleted or overwritten, which SQLite itself does not report."""
 
 import asyncio
 import os
@@ -19,19 +19,19 @@ from broker.store.store import Store
 
 T = TypeVar("T")
 
-_UNCOMMITTED = "export"  # The one kind of note that `commit` never sees.
+_EXPORT = "export"  # The only kind of note that is written without `commit`.
 _INDEX_HEADER = struct.Struct("=16xI12x8s56xI28xI")  # See sqlite.org/walformat.html.
 
 
-class _Log(NamedTuple):
-    """The write-ahead log, as its index has it. Each checkpoint shows here, whichever process makes it."""
+class _WalState(NamedTuple):
+    """The header of the write-ahead log's index, which shows the checkpoints of every process."""
 
     frames: int
     salt: bytes  # New each time that the log starts over.
     copied: int  # Frames that are in the main file.
     copying: int  # The same, with those of a checkpoint under way.
 
-    def has_checkpoint_since(self, earlier: "_Log") -> bool:
+    def has_checkpoint_since(self, earlier: "_WalState") -> bool:
         return self[1:] != earlier[1:] or self.copying > self.copied
 
 
@@ -52,18 +52,18 @@ class WatchedStore(Store):
         self.lost: str | None = None  # What happened to the files. From then on every write fails.
         self._altered: set[Path] = set()  # Files that were changed in place, which loses their content.
         self._loaded = False
-        self._settings = Changes()  # Every note and all spending, for when the file cannot be read any more.
+        self._settings = Changes()  # A copy of all notes and spending, for `rescue`.
         with database.store_errors():
-            # It keeps the files open, and so readable after their deletion.
-            self._keeper = self.engine.raw_connection()
-            self._keeper.cursor().execute("SELECT count(*) FROM sqlite_master").fetchall()
+            # This connection keeps the files readable after their deletion.
+            self._held_open = self.engine.raw_connection()
+            self._held_open.cursor().execute("SELECT count(*) FROM sqlite_master").fetchall()
             # After a crash, the index shows a checkpoint as under way until one has been made.
-            self._keeper.cursor().execute("PRAGMA wal_checkpoint").fetchall()
+            self._held_open.cursor().execute("PRAGMA wal_checkpoint").fetchall()
             self._files = {file: file.stat() for file in database.files(path.resolve())}
             self._main, _, self._index = self._files
-            # Opened once and closed last: to close any descriptor of a file drops SQLite's locks on it.
+            # Opened once and closed last: closing any descriptor of a file drops SQLite's locks on it.
             self._index_file = self._index.open("rb")
-            self._log = self._read_log()
+            self._wal = self._read_wal()
 
     def load(self, now: float) -> Saved:
         saved = super().load(now)
@@ -72,7 +72,7 @@ class WatchedStore(Store):
             (kind, key): value
             for kind, notes in saved.notes.items()
             for key, value in notes.items()
-            if kind != _UNCOMMITTED
+            if kind != _EXPORT
         }
         self._loaded = True
         return saved
@@ -88,19 +88,19 @@ class WatchedStore(Store):
         await self.write(write_and_keep)
 
     def _transact_write(self, work: Callable[[Connection], T]) -> T:
-        self._look(after_write=False)
+        self._check_files(after_write=False)
         try:
             return self.transact(work)
         finally:
-            self._look(after_write=True)
+            self._check_files(after_write=True)
 
     async def check(self) -> None:
         """Raises StoreError if the files are lost."""
-        await asyncio.get_running_loop().run_in_executor(self._writer, self._look, False)
+        await asyncio.get_running_loop().run_in_executor(self._writer, self._check_files, False)
 
-    def _look(self, after_write: bool) -> None:
+    def _check_files(self, after_write: bool) -> None:
         with database.store_errors():
-            earlier, self._log = self._log, self._read_log()
+            earlier, self._wal = self._wal, self._read_wal()
             for file, before in () if self.lost else self._files.items():
                 try:
                     now = self._files[file] = file.stat()
@@ -111,31 +111,31 @@ class WatchedStore(Store):
                 written = not after_write and file == self._main and now.st_mtime_ns != before.st_mtime_ns
                 if not os.path.samestat(now, before):
                     self.lost = f"{file} was replaced"
-                elif (cut or written) and not self._is_sqlites_doing(file, now.st_size, earlier):
+                elif (cut or written) and not self._changed_by_sqlite(file, now.st_size, earlier):
                     self.lost = f"{file} was {'cut short' if cut else 'overwritten'}"
                     self._altered.add(file)
         if self.lost:
             raise StoreError(f"{self.lost} while the daemon ran")
 
-    def _read_log(self) -> _Log:
+    def _read_wal(self) -> _WalState:
         header = os.pread(self._index_file.fileno(), _INDEX_HEADER.size, 0)
-        return _Log(*_INDEX_HEADER.unpack(header.ljust(_INDEX_HEADER.size, b"\0")))
+        return _WalState(*_INDEX_HEADER.unpack(header.ljust(_INDEX_HEADER.size, b"\0")))
 
-    def _is_sqlites_doing(self, file: Path, size: int, earlier: _Log) -> bool:
+    def _changed_by_sqlite(self, file: Path, size: int, earlier: _WalState) -> bool:
         """An operator's checkpoint in sqlite3 writes the main file, and may shorten it or the log."""
         if file == self._index or (file == self._main and not size):
             return False
         if file == self._main:
-            return self._read_log().has_checkpoint_since(earlier)
-        return not earlier.frames or self._read_log().salt != earlier.salt
+            return self._read_wal().has_checkpoint_since(earlier)
+        return not earlier.frames or self._read_wal().salt != earlier.salt
 
     def finish(self) -> None:
-        """Wait for the last write, and look at the files once more. Raises StoreError."""
+        """Wait for the last write, and check the files once more. Raises StoreError."""
         self._writer.shutdown()
-        self._look(after_write=False)
+        self._check_files(after_write=False)
 
     def rescue(self, target: Path) -> bool:
-        """Write what is left to a new database. False if pilots and history may be missing from it."""
+        """Save the state to a new database. Returns False if pilots and history may be missing."""
         whole = self._copy_open_files(target) and not self._altered
         if not whole and not self._loaded:
             target.unlink(missing_ok=True)
@@ -146,7 +146,7 @@ class WatchedStore(Store):
 
         def complete(connection: Connection) -> None:
             if not whole:
-                connection.execute(delete(tables.notes).where(tables.notes.c.kind != _UNCOMMITTED))
+                connection.execute(delete(tables.notes).where(tables.notes.c.kind != _EXPORT))
                 connection.execute(delete(tables.spending))
             store.transaction(changes)(connection)
 
@@ -155,12 +155,12 @@ class WatchedStore(Store):
         return whole
 
     def _copy_open_files(self, target: Path) -> bool:
-        if self._index in self._altered:  # It is mapped: to read past its new end would kill this process.
+        if self._index in self._altered:  # It is memory-mapped: reading past its new end raises SIGBUS.
             return False
         try:
             with database.store_errors():
                 target.touch(0o600)
-                self._keeper.cursor().execute("VACUUM INTO ?", [str(target)])
+                self._held_open.cursor().execute("VACUUM INTO ?", [str(target)])
             if self._altered:
                 database.verify(target)
         except StoreError:
@@ -169,6 +169,6 @@ class WatchedStore(Store):
         return True
 
     def close(self) -> None:
-        self._keeper.close()
+        self._held_open.close()
         super().close()
         self._index_file.close()

@@ -1,4 +1,4 @@
-"""Alembic's entry point. `broker.store.database` hands it a connection inside a transaction."""
+"""Alembic's entry point. `broker.store.database` provides a connection inside a transaction."""
 
 from alembic import context
 
