@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import tomlkit
+
 from broker.config.glideinwms import Factory
 from broker.glideinwms.importer import downtimes, toml
 from broker.glideinwms.importer.attrs import read_attrs
@@ -99,7 +101,7 @@ def convert(paths: Sequence[Path], choices: Choices) -> Imported:
         toml.table(("glideinwms",), factory),
         *(toml.table(("backends", key), settings) for key, settings in backends.items()),
         toml.table(("defaults",), defaults),
-        *(toml.array_item("downtimes", period) for period in periods),
+        *("\n" + tomlkit.dumps({"downtimes": [period]}) for period in periods),
         *(toml.table(("groups", key), {}, [text]) for key, text in groups.items()),
     ]
     enabled = sum(draft.enabled for draft in drafts)

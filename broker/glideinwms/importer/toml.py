@@ -1,11 +1,12 @@
-"""Lays settings out as TOML for people: short tables inline, long ones a key a line."""
+"""Lays settings out as TOML for people: short tables inline, long tables with one key a line."""
 
-import json
 import re
 import textwrap
 from collections.abc import Iterable, Mapping
-from datetime import datetime
 from typing import Any
+
+import tomlkit
+from tomlkit.items import Item, Table
 
 from broker.glideinwms.importer.entries import Settings
 
@@ -24,41 +25,31 @@ def table(path: tuple[str, ...], settings: Settings, comments: Iterable[str] = (
         for parent in parents:
             branch = branch.setdefault(parent, {})
         branch[last] = value
-    return f"\n{comment(comments)}{_block(path, tree, needs_header=True)}"
+    document: Any = _table(tree, header=True)
+    for key in reversed(path):
+        document = {key: document}
+    return f"\n{comment(comments)}{tomlkit.dumps(document)}"
 
 
-def array_item(name: str, values: Mapping[str, object]) -> str:
-    return f"\n[[{name}]]\n" + "".join(f"{_key(key)} = {_value(value)}\n" for key, value in values.items())
-
-
-def _block(path: tuple[str, ...], tree: Mapping[str, Any], needs_header: bool = False) -> str:
-    lines, below = [], []
+def _table(tree: Mapping[str, Any], header: bool = False) -> Table:
+    table = tomlkit.table(is_super_table=False if header else None)
     for key, value in tree.items():
-        line = f"{_key(key)} = {_value(value)}\n"
-        if isinstance(value, dict) and (len(line) > _WIDTH or key == "sub_entries"):
-            below.append(_block((*path, key), value))
-        elif isinstance(value, list) and len(line) > _WIDTH:
-            lines += [f"{_key(key)} = [\n", *(f"    {_value(item)},\n" for item in value), "]\n"]
+        too_long = len(f"{key} = {value}") > _WIDTH  # Python's spelling is about as long as TOML's.
+        if isinstance(value, dict) and (too_long or key == "sub_entries"):
+            table.append(key, _table(value))
         else:
-            lines.append(line)
-    header = f"[{'.'.join(map(_key, path))}]\n" if lines or needs_header else ""
-    return "".join([header, *lines, *below])
+            table.append(key, _inline(value, multiline=too_long))
+    return table
 
 
-def _key(key: str) -> str:
-    return key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _value(key)
-
-
-def _value(value: object) -> str:
-    match value:
-        case dict():
-            pairs = ", ".join(f"{_key(key)} = {_value(item)}" for key, item in value.items())
-            return f"{{ {pairs} }}" if pairs else "{}"
-        case list():
-            return f"[{', '.join(map(_value, value))}]"
-        case datetime():
-            return value.isoformat()
-        case str() if '"' in value and "'" not in value and value.isprintable():
-            return f"'{value}'"
-    # JSON's strings, numbers and booleans are TOML's too, but for DEL.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+def _inline(value: object, multiline: bool = False) -> Item:
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update({key: _inline(each) for key, each in value.items()})
+        return table
+    if isinstance(value, list):
+        return tomlkit.item(list(map(_inline, value))).multiline(multiline)
+    if isinstance(value, str):
+        has_double_quotes = '"' in value and "'" not in value and value.isprintable()
+        return tomlkit.string(value, literal=has_double_quotes)
+    return tomlkit.item(value)
