@@ -1,1 +1,1 @@
-"""Standing in for a GlideinWMS Factory. Nothing outside this package knows that factory's files."""
+"""Replaces a GlideinWMS Factory. Nothing outside this package knows that factory's formats."""

@@ -1,4 +1,4 @@
-"""Sorts an entry's `attributes` by where the factory sends them: to its ad, to staged files, to arguments."""
+"""Sorts an entry's `attributes` by where the factory puts them: its ad, staged files or arguments."""
 
 import re
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Attrs:
 
 
 def attrs_of(factory: Factory, entry: Entry, startup: Startup) -> Attrs:
-    """The entry's over the work directory's global ones. ValueError names one that cannot be staged."""
+    """The entry's attributes override the global ones. Raises ValueError if one cannot be staged."""
     attrs = Attrs(
         published={**read_literals(factory.work_dir / "attributes.cfg")},
         parameters={**_PARAMETERS, **read_literals(factory.work_dir / "params.cfg")},
@@ -35,14 +35,11 @@ def attrs_of(factory: Factory, entry: Entry, startup: Startup) -> Attrs:
         variables={},
     )
     for name, value in {**entry.attributes, **_built_in(entry, startup)}.items():
+        refusal = "glidein_startup.sh cannot take the attribute"
         if not re.fullmatch(r"[A-Za-z_][\w.-]*", name, re.ASCII):
-            raise ValueError(
-                f"glidein_startup.sh cannot take the attribute {name!r}: use letters, digits and _"
-            )
+            raise ValueError(f"{refusal} {name!r}: use letters, digits and _")
         if not str(value).isprintable():
-            raise ValueError(
-                f"glidein_startup.sh cannot take the attribute {name}: it has a control character"
-            )
+            raise ValueError(f"{refusal} {name}: it has a control character")
         flags = startup.flags.get(name, ())
         if "parameter" in flags:
             attrs.parameters[name] = value
@@ -61,7 +58,7 @@ def attrs_of(factory: Factory, entry: Entry, startup: Startup) -> Attrs:
 
 
 def _built_in(entry: Entry, startup: Startup) -> dict[str, str]:
-    """An entry with several sub-entries goes by the first one's gatekeeper."""
+    """An entry with several sub-entries advertises the gatekeeper of the first."""
     first = next(iter(entry.sub_entries.values()))
     grid_type, _, gatekeeper = (getattr(first.options, "grid_resource", None) or "").partition(" ")
     values = {

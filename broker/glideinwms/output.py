@@ -18,29 +18,29 @@ _METRIC = re.compile(r'<metric name="([^"<>]*)"[^<>]*>([^<]*)<')
 
 
 def decode(logs: Logs) -> Logs:
-    """The result in words after standard output, and packed logs as text. Other output stays as it is."""
-    room = MAX_UNPACKED_BYTES
+    """Append the result in words to standard output, and unpack the logs in standard error."""
+    budget = MAX_UNPACKED_BYTES
 
     def unpack(match: re.Match[str]) -> str:
-        nonlocal room
-        data, whole = _unpack(match[1], room)
-        room -= len(data)
-        if not data and not whole and room:
+        nonlocal budget
+        data, complete = _unpack(match[1], budget)
+        budget -= len(data)
+        if not data and not complete and budget:
             return match[0]
-        return data.decode(errors="replace").rstrip("\n") + ("" if whole else "\n[the rest is missing]\n")
+        return data.decode(errors="replace").rstrip("\n") + ("" if complete else "\n[the rest is missing]\n")
 
     return Logs(logs.stdout + _result(logs.stdout), _PACKED.sub(unpack, logs.stderr))
 
 
-def _unpack(text: str, room: int) -> tuple[bytes, bool]:
-    """Several files may be packed one after the other, and the last may be cut off."""
+def _unpack(text: str, budget: int) -> tuple[bytes, bool]:
+    """At most `budget` bytes of consecutive gzip files, and whether they are complete."""
     digits = "".join(text.split())
     data = bytearray()
     try:
         rest = base64.b64decode(digits[: len(digits) // 4 * 4])
-        while rest and len(data) < room:
+        while rest and len(data) < budget:
             member = zlib.decompressobj(wbits=31)
-            data += member.decompress(rest, room - len(data))
+            data += member.decompress(rest, budget - len(data))
             if not member.eof:
                 return bytes(data), False
             rest = member.unused_data
@@ -50,7 +50,7 @@ def _unpack(text: str, room: int) -> tuple[bytes, bool]:
 
 
 def _result(stdout: str) -> str:
-    """The script does not escape what it puts into its XML, so no XML parser can be relied on to read it."""
+    """The script does not escape the text in its XML, so an XML parser would fail."""
     _, found, xml = stdout.rpartition(_RESULT)
     status = re.search(r"<status>(\w+)</status>", xml)
     if not found or not status:

@@ -1,6 +1,6 @@
-"""An entry's signed files, which glidein_startup.sh downloads from beside the factory's main files.
+"""Stages an entry's signed files, which glidein_startup.sh downloads after the factory's main files.
 
-Each is named by its content, so a change adds files and queued pilots still find the ones they were told of.
+File names contain a hash of the content, so a change only adds files, and queued pilots still find theirs.
 """
 
 import hashlib
@@ -13,9 +13,15 @@ from typing import NamedTuple
 from broker.config.glideinwms import Factory, StagedFile
 from broker.glideinwms import workdir
 from broker.glideinwms.attrs import Attrs
-from broker.glideinwms.workdir import Signed
 
 _BLACKLIST = "nodes.blacklist"
+
+
+class Signature(NamedTuple):
+    """What a pilot needs to verify the files that it downloads from one staged folder."""
+
+    description: str  # The name of the description file.
+    sha1: str  # The checksum of the signature file that the description names.
 
 
 class _Row(NamedTuple):
@@ -31,14 +37,14 @@ class _Row(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Stage:
-    main: Signed
-    entry: Signed
+class StagedEntry:
+    main: Signature
+    entry: Signature
     folder: Path
     files: Mapping[str, bytes]
 
     def write(self) -> None:
-        """Whatever the umask, the web server can read them."""
+        """Write the missing files, readable by the web server whatever the umask."""
         if not self.folder.is_dir():
             self.folder.mkdir(exist_ok=True)
             self.folder.chmod(0o755)
@@ -47,12 +53,21 @@ class Stage:
                 workdir.write(self.folder / name, content, 0o644)
 
 
-def stage_of(factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFile]) -> Stage:
-    """Reads, and writes nothing. OSError says what is missing."""
-    main = workdir.main_files(factory.work_dir)
+def main_signature(work_dir: Path) -> Signature | None:
+    for sha1, rest in workdir.read_pairs(work_dir / "signatures.sha1").items():
+        if rest.split()[1:] == ["main"]:
+            return Signature(rest.split()[0], sha1)
+    return None
+
+
+def stage_of(factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFile]) -> StagedEntry:
+    """Compute the entry's files without writing them. Raises OSError if a main file is missing."""
+    main = main_signature(factory.work_dir)
     if main is None:
         raise OSError(f"{factory.work_dir}/signatures.sha1 cannot be read or has no line for the main files")
-    main_files = workdir.listed_files(factory.stage_dir, main.description)
+    main_list = workdir.read_pairs(factory.stage_dir / main.description).get("file_list", "")
+    listed = workdir.read_pairs(factory.stage_dir / main_list)  # By the names that the files get on the node.
+    main_files = {name: factory.stage_dir / rest.split()[0] for name, rest in listed.items() if rest}
     if not {"cat_consts.sh", "constants.cfg"} <= main_files.keys():
         raise OSError(f"{factory.stage_dir} lacks {main.description} or the main files that it lists")
     folder = factory.stage_dir / f"entry_{entry}"
@@ -67,12 +82,12 @@ def stage_of(factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFil
         for row in _rows(attrs, tuple(own), main_files, folder)
     ]
     file_list = add("file_list.lst", _table(lines))
-    # The description names the signature, which covers the description; so both go by the list's hash.
+    # The description names the signature, which covers the description; so both use the list's hash.
     stamp = _sha1(files[file_list])
     description, signature = _stamped("description.cfg", stamp), _stamped("signature.sha1", stamp)
     files[description] = _table([("signature", signature), ("file_list", file_list)])
     files[signature] = "".join(f"{_sha1(content)}  {name}\n" for name, content in files.items()).encode()
-    return Stage(main, Signed(description, _sha1(files[signature])), folder, files)
+    return StagedEntry(main, Signature(description, _sha1(files[signature])), folder, files)
 
 
 def _rows(
@@ -103,10 +118,9 @@ def _rows(
 
 
 def _table(rows: Iterable[Iterable[object]]) -> bytes:
-    """The script looks for a space after the key, and cuts at the tab. It ignores a comment."""
-    return "".join(
-        ["# Staged by pilot-broker\n", *(" \t".join(map(str, row)) + "\n" for row in rows)]
-    ).encode()
+    """glidein_startup.sh needs both a space and a tab between the columns."""
+    lines = (" \t".join(map(str, row)) + "\n" for row in rows)
+    return "".join(["# Staged by pilot-broker\n", *lines]).encode()
 
 
 def _stamped(name: str, sha1: str) -> str:

@@ -1,4 +1,4 @@
-"""Makes batches as the factory would: its script, its arguments, and the attributes it knows them by."""
+"""`pilot.glideinwms`: runs glidein_startup.sh with the arguments and attributes that the factory gives it."""
 
 import re
 import socket
@@ -8,26 +8,23 @@ from dataclasses import replace
 from functools import partial
 
 from broker.backends.htcondor import HTCondorOptions, HTCondorSettings
-from broker.backends.protocol import Batch, Logs
+from broker.backends.protocol import Batch
 from broker.config.effective import Config
 from broker.config.fields import Scalar, Table
 from broker.config.glideinwms import Factory, Startup
 from broker.glideinwms.attrs import Attrs, attrs_of
-from broker.glideinwms.orders import WEB_OPTIONS, Order
 from broker.glideinwms.output import decode
-from broker.glideinwms.staging import stage_of
-from broker.glideinwms.workdir import Signed
+from broker.glideinwms.params import WEB_OPTIONS, WORD, FrontendParams, params_of
+from broker.glideinwms.staging import Signature, stage_of
 from broker.model.requests import Request
 from broker.payloads.protocol import Payload
 
 SCRIPT = "glidein_startup.sh"
-_UNSTAGED = Signed(
-    "UNSTAGED", "UNSTAGED"
-)  # For `check` and `render` on a machine without the factory's files.
+_UNSTAGED = Signature("UNSTAGED", "UNSTAGED")  # Lets `check` and `render` work without the factory's files.
 _OVERLOAD = "GLIDEIN_OVERLOAD_ENABLED"
 _OVERRUN_SECONDS = 12 * 3600
 
-# How the script wants these characters spelled in a parameter's value.
+# The script's escapes for special characters in a parameter's value.
 _ESCAPES = {
     ord(character): f".{word},"
     for character, word in zip(
@@ -43,98 +40,82 @@ _ESCAPES = {
 
 
 class StartupPayload(Payload):
+    read_output = staticmethod(decode)
+
     def build(self, batch: Batch[Table], config: Config, request: Request | None) -> Batch[Table]:
-        return _build(batch, config, request)
-
-    def read_output(self, logs: Logs) -> Logs:
-        return decode(logs)
-
-
-def _build(batch: Batch[Table], config: Config, request: Request | None) -> Batch[Table]:
-    """A missing file of the factory is not an error here: `prepare` reports it at submission."""
-    factory, startup, place, options = config.glideinwms, batch.pilot.glideinwms, batch.place, batch.options
-    backend = config.backends[place.backend]
-    if factory is None or startup is None:
-        raise ValueError(
-            "pilot.glideinwms needs the table [glideinwms], which says where the factory's files are"
-        )
-    if not isinstance(options, HTCondorOptions) or not isinstance(backend, HTCondorSettings):
-        raise ValueError(f"{SCRIPT} is sent only through an htcondor back end")
-    for argument in batch.pilot.arguments:
-        if not re.fullmatch(r"[\w.,:/@%+=~-]+", argument, re.ASCII):
+        """A missing file of the factory is no error here: `prepare` reports it at submission."""
+        factory, startup = config.glideinwms, batch.pilot.glideinwms
+        place, options, backend = batch.place, batch.options, config.backends[batch.place.backend]
+        if factory is None or startup is None:
             raise ValueError(
-                f"{SCRIPT} takes only plain words as further arguments, and {argument!r} is not one"
+                "pilot.glideinwms needs the table [glideinwms], which locates the factory's files"
             )
-    order = Order.of(request, place.client)
-    attrs = attrs_of(factory, config.entries[place.entry], startup)
-    try:
-        stage = stage_of(factory, place.entry, attrs, startup.files)
-        main, entry, prepare = stage.main, stage.entry, stage.write
-    except OSError as error:
-        main, entry, prepare = _UNSTAGED, _UNSTAGED, partial(_fail, error)
+        if not isinstance(options, HTCondorOptions) or not isinstance(backend, HTCondorSettings):
+            raise ValueError(f"{SCRIPT} is sent only through an htcondor back end")
+        if odd := [each for each in batch.pilot.arguments if not WORD.fullmatch(each)]:
+            raise ValueError(f"{SCRIPT} takes only plain words as further arguments: {odd[0]!r} is not one")
+        given = params_of(request, place.client)
+        attrs = attrs_of(factory, config.entries[place.entry], startup)
+        try:
+            stage = stage_of(factory, place.entry, attrs, startup.files)
+            main, entry, prepare = stage.main, stage.entry, stage.write
+        except OSError as error:
+            main, entry, prepare = _UNSTAGED, _UNSTAGED, partial(_fail, error)
 
-    params = {name: str(value) for name, value in {**attrs.parameters, **order.params}.items()}
-    if overload := attrs.published.get(_OVERLOAD) or params.get(_OVERLOAD):
-        params[_OVERLOAD] = str(_draw(str(overload), batch.id))
-    arguments = {
-        "-v": startup.verbosity,
-        "-name": factory.instance,
-        "-entry": place.entry,
-        "-clientname": order.client_name,
-        "-schedd": backend.schedd or socket.gethostname(),
-        "-proxy": startup.proxy_url or "None",
-        "-factory": config.broker.name,
-        "-web": factory.stage_url,
-        "-sign": main.sha1,
-        "-signentry": entry.sha1,
-        "-signtype": "sha1",
-        "-descript": main.description,
-        "-descriptentry": entry.description,
-        "-dir": startup.work_dir,
-        "-param_GLIDEIN_Client": order.client_name,
-        "-submitcredid": order.credential_id,
-        "-slotslayout": startup.slots_layout,
-        **{option: order.web[name] for name, option in WEB_OPTIONS.items() if name in order.web},
-    }
-    words = [
-        *(f"{option} {value}" for option, value in arguments.items()),
-        *(f"-param_{name} {value.translate(_ESCAPES)}" for name, value in params.items() if value.strip()),
-        *batch.pilot.arguments,
-        "-cluster $(Cluster) -subcluster $(Process)",
-    ]
-    grid_type = (options.grid_resource or "").partition(" ")[0]
-    remove_at_site = config.upkeep_of(place.entry).remove_at_site
-    submit = _submit_keys(factory, startup, attrs, order, grid_type, remove_at_site) | {
-        "arguments": " ".join(words) if grid_type == "condor" else f'"{" ".join(words)}"',
-        "+GlideinOverloadEnabled": params.get(_OVERLOAD, "False"),
-    }
-    credentials = batch.credentials
-    if grid_type == "arc" and startup.auth_method == "grid_proxy":  # Given a token, ARC would use no proxy.
-        credentials = credentials.model_copy(update={"scitoken_file": None})
-    return replace(
-        batch,
-        executable=factory.work_dir / SCRIPT,
-        pilot=batch.pilot.model_copy(update={"arguments": ()}),
-        options=options.model_copy(update={"submit": submit | options.submit}),
-        credentials=credentials,
-        files=order.files,
-        prepare=prepare,
-    )
+        params = {name: str(value) for name, value in {**attrs.parameters, **given.params}.items()}
+        if overload := attrs.published.get(_OVERLOAD) or params.get(_OVERLOAD):
+            params[_OVERLOAD] = str(_overload_enabled(str(overload), batch.id))
+        schedd = backend.schedd or socket.gethostname()
+        words = [
+            f"-v {startup.verbosity} -name {factory.instance} -entry {place.entry}",
+            f"-clientname {given.client_name} -schedd {schedd} -proxy {startup.proxy_url or 'None'}",
+            f"-factory {config.broker.name} -web {factory.stage_url}",
+            f"-sign {main.sha1} -signentry {entry.sha1} -signtype sha1",
+            f"-descript {main.description} -descriptentry {entry.description}",
+            f"-dir {startup.work_dir} -param_GLIDEIN_Client {given.client_name}",
+            f"-submitcredid {given.credential_id} -slotslayout {startup.slots_layout}",
+            *(f"{option} {given.web[name]}" for name, option in WEB_OPTIONS.items() if name in given.web),
+            *(
+                f"-param_{name} {value.translate(_ESCAPES)}"
+                for name, value in params.items()
+                if value.strip()
+            ),
+            *batch.pilot.arguments,
+            "-cluster $(Cluster) -subcluster $(Process)",
+        ]
+        grid_type = (options.grid_resource or "").partition(" ")[0]
+        remove_at_site = config.upkeep_of(place.entry).remove_at_site
+        submit = _submit_keys(factory, startup, attrs, given, grid_type, remove_at_site) | {
+            "arguments": " ".join(words) if grid_type == "condor" else f'"{" ".join(words)}"',
+            "+GlideinOverloadEnabled": params.get(_OVERLOAD, "False"),
+        }
+        credentials = batch.credentials
+        if grid_type == "arc" and startup.auth_method == "grid_proxy":  # ARC prefers a token.
+            credentials = credentials.model_copy(update={"scitoken_file": None})
+        return replace(
+            batch,
+            executable=factory.work_dir / SCRIPT,
+            pilot=batch.pilot.model_copy(update={"arguments": ()}),
+            options=options.model_copy(update={"submit": submit | options.submit}),
+            credentials=credentials,
+            files=given.files,
+            prepare=prepare,
+        )
 
 
 def with_factory_tags(batch: Batch[Table], factory: Factory, request: Request | None) -> Batch[Table]:
     """Add the attributes by which the factory would count the pilots as its own after a rollback."""
     place = batch.place
-    order = Order.of(request, place.client)
+    given = params_of(request, place.client)
     frontend, _, security_class = place.client.partition(":")
     classes = factory.frontends[frontend].classes if frontend in factory.frontends else {}
     submit_file = "job.condor" if place.sub_entry == "default" else f"job.{place.sub_entry}.condor"
     tags = {
         "GlideinName": factory.instance,
-        "GlideinClient": order.client_name,
+        "GlideinClient": given.client_name,
         "GlideinFrontendName": place.client,
         "GlideinSecurityClass": security_class or "frontend",
-        "GlideinCredentialIdentifier": order.credential_id,
+        "GlideinCredentialIdentifier": given.credential_id,
         "GlideinEntrySubmitFile": f"entry_{place.entry}/{submit_file}",
         "fename": classes.get(security_class, frontend),
     }
@@ -145,31 +126,36 @@ def _fail(error: OSError) -> None:
     raise error
 
 
-def _draw(setting: str, batch_id: str) -> bool:
-    """True, false, or true for a percentage of batches. Their ids are random already."""
+def _overload_enabled(setting: str, batch_id: str) -> bool:
+    """The setting is true, false or a percentage of batches, for which the random batch id decides."""
     if percent := re.fullmatch(r"\s*(100|[0-9]{1,2})%\s*", setting):
         return zlib.crc32(batch_id.encode()) % 100 < int(percent[1])
     return setting.strip().lower() == "true"
 
 
 def _submit_keys(
-    factory: Factory, startup: Startup, attrs: Attrs, order: Order, grid_type: str, remove_at_site: bool
+    factory: Factory,
+    startup: Startup,
+    attrs: Attrs,
+    given: FrontendParams,
+    grid_type: str,
+    remove_at_site: bool,
 ) -> dict[str, Scalar]:
     walltime = str(attrs.published.get("GLIDEIN_Max_Walltime", ""))
     walltime = walltime if walltime.isdecimal() else ""
     removals = []
-    if order.idle_lifetime > 0:
+    if given.idle_lifetime > 0:
         # A pilot that shows as idle at its site may be running.
         idle = "JobStatus == 1" if remove_at_site else "JobStatus == 1 && GridJobId is undefined"
         removals.append(
-            f"GlideinSkipIdleRemoval =!= true && {idle} && time() - QDate > {order.idle_lifetime}"
+            f"GlideinSkipIdleRemoval =!= true && {idle} && time() - QDate > {given.idle_lifetime}"
         )
     if walltime:
         removals.append(
             f"JobStatus == 2 && time() - EnteredCurrentStatus > GlideinMaxWalltime + {_OVERRUN_SECONDS}"
         )
     in_project = grid_type == "condor" and "project_id" in startup.auth_method
-    idtoken = next((path for path in reversed(order.files) if path.suffix == ".idtoken"), "/dev/null")
+    idtoken = next((path for path in reversed(given.files) if path.suffix == ".idtoken"), "/dev/null")
     strings = {
         "environment": f"IDTOKENS_FILE={idtoken}",
         "+GlideinWebBase": factory.stage_url,
@@ -177,7 +163,7 @@ def _submit_keys(
         "+GlideinWorkDir": startup.work_dir,
         "+GlideinSlotsLayout": startup.slots_layout,
         "+GlideinProxyURL": startup.proxy_url,
-        "+ProjectName": order.project_id if in_project else None,
+        "+ProjectName": given.project_id if in_project else None,
     }
     optional = {"+GlideinMaxWalltime": walltime, "periodic_remove": " || ".join(removals)}
     return {

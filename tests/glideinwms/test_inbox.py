@@ -10,10 +10,11 @@ import pytest
 from broker.config.errors import ConfigError
 from broker.config.glideinwms import Factory, Frontend
 from broker.glideinwms.frontend import pickles
-from broker.glideinwms.frontend.inbox import Inbox
 from broker.glideinwms.frontend.keys import keys_in
-from broker.glideinwms.frontend.rules import Door, Rules
-from broker.glideinwms.frontend.senders import Doorman
+from broker.glideinwms.frontend.requests import RequestReader
+from broker.glideinwms.frontend.rules import EntryRules, Rules
+from broker.glideinwms.frontend.senders import Authenticator
+from broker.glideinwms.params import params_of
 from broker.model.requests import Removal
 from broker.parts import load_config, make_sources
 from tests.glideinwms.factory import imported, reconfig
@@ -41,12 +42,14 @@ def inbox(keys, tmp_path):
         "bio": Frontend(identity=BIO, classes={"frontend": "febio"}),
     }
     entries = {
-        "north": Door("scitoken;project_id", None),
-        "west": Door("grid_proxy", None),
-        "private": Door("scitoken", ("bio:frontend",)),
+        "north": EntryRules("scitoken;project_id", None),
+        "west": EntryRules("grid_proxy", None),
+        "private": EntryRules("scitoken", ("bio:frontend",)),
     }
     factory = Factory(credentials_dir=tmp_path, frontends=frontends)
-    return Inbox(Rules("source", "v1@east", factory, entries, 1200, Removal.IDLE), Doorman(), keys, NOW)
+    return RequestReader(
+        Rules("source", "v1@east", factory, entries, 1200, Removal.IDLE), Authenticator(), keys, NOW
+    )
 
 
 def cycle(key, *arguments, identity=ASTRO, **options):
@@ -120,7 +123,7 @@ def test_a_request_for_the_previous_key_is_still_read(inbox, keys):
 
 def test_a_proxy_comes_from_the_global_ad_and_a_token_may_stand_in(inbox, keys, tmp_path):
     main, other = cycle(keys[0]), cycle(keys[0], group="other")
-    inbox.take_globals(stamped(main.global_ad(PROXY001="PEM")))
+    inbox.read_globals(stamped(main.global_ad(PROXY001="PEM")))
     secret = {"SubmitProxy": "PROXY001"}
     with_proxy, with_token = inbox.requests(
         stamped(
@@ -161,7 +164,7 @@ def test_pickled_credentials_get_the_names_that_the_factory_gives_them(inbox, ke
     ]
     assert [str(path) for path in inbox.contents] == [
         str(request.proxy_file),
-        *request.parameters["Files"].split(","),
+        *map(str, params_of(request, request.client).files),
     ]
 
 

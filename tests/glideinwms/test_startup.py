@@ -7,7 +7,7 @@ import classad2
 import pytest
 
 from broker.config.errors import ConfigError
-from broker.glideinwms.orders import Order
+from broker.glideinwms.params import FrontendParams
 from broker.model.pilots import Place
 from broker.model.requests import Request
 from broker.parts import load_config, make_backend, make_batch
@@ -72,7 +72,7 @@ def config(tmp_path):
 
 
 def test_a_frontends_pilot_has_the_factorys_keys_and_arguments(config, tmp_path):
-    order = Order(
+    order = FrontendParams(
         "astro.main",
         "ABCD1234",
         web={"WebURL": "http://astro.invalid/stage", "GroupName": "main"},
@@ -127,7 +127,7 @@ def test_a_frontends_pilot_has_the_factorys_keys_and_arguments(config, tmp_path)
 @pytest.mark.usefixtures("config")
 def test_a_frontends_idle_lifetime_spares_a_pilot_at_its_site_unless_the_entry_allows_it(tmp_path, allowed):
     config = with_local(tmp_path, NEW_ENTRY + "remove_at_site = true\n" * allowed)
-    batch = batch_of(config, "new", Order("astro.main", "ABCD1234", idle_lifetime=600))
+    batch = batch_of(config, "new", FrontendParams("astro.main", "ABCD1234", idle_lifetime=600))
     rule = classad2.ExprTree(keys_of(config, batch)["periodic_remove"])
 
     def is_removed(age, **more):
@@ -139,7 +139,9 @@ def test_a_frontends_idle_lifetime_spares_a_pilot_at_its_site_unless_the_entry_a
 
 
 def test_an_arc_entry_that_wants_a_proxy_gets_no_token(config):
-    batch = batch_of(config, "west", Order("astro.main"), scitoken_file=Path("/t"), proxy_file=Path("/p"))
+    batch = batch_of(
+        config, "west", FrontendParams("astro.main"), scitoken_file=Path("/t"), proxy_file=Path("/p")
+    )
     keys = keys_of(config, batch)
     assert (keys["x509userproxy"], keys["arc_rte"], keys.get("MY.ScitokensFile")) == ("/p", "ENV/PROXY", None)
     assert keys["arguments"][0] == keys["arguments"][-1] == '"'
@@ -165,11 +167,11 @@ def test_another_pilot_replaces_the_script_but_is_still_known_to_the_factory(con
 )
 def test_a_frontends_text_cannot_leave_its_place(fields):
     with pytest.raises(ValueError, match=r"not a valid|control character"):
-        Order(**{"client_name": "astro.main"} | fields)
+        FrontendParams(**{"client_name": "astro.main"} | fields)
 
 
 def test_a_percentage_overloads_that_share_of_batches(config, tmp_path):
-    order = Order("astro.main", params={"GLIDEIN_OVERLOAD_ENABLED": "25%"})
+    order = FrontendParams("astro.main", params={"GLIDEIN_OVERLOAD_ENABLED": "25%"})
     batches = [batch_of(config, "north", order, batch_id=f"{number:016x}") for number in range(200)]
     drawn = [options_of(config, batch)["-param_GLIDEIN_OVERLOAD_ENABLED"] for batch in batches]
     assert 30 < drawn.count("True") < 70

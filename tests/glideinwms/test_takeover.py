@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from broker.glideinwms.orders import Order
+from broker.glideinwms.params import FrontendParams
 from broker.parts import load_config, make_backend
 from tests.daemon import static
 from tests.glideinwms.factory import (
@@ -63,8 +63,8 @@ async def test_a_factorys_pilots_belong_to_the_request_that_brought_them(grid, s
     finally:
         await backend.close()
     assert Counter((pilot.place.client, pilot.place.request) for pilot in listing.pilots) == {
-        (CLIENT, Order("astro.main", "ABCD1234").tag): 2,
-        (CLIENT, Order("astro.gpu", "ABCD1234").tag): 1,
+        (CLIENT, FrontendParams("astro.main", "ABCD1234").tag): 2,
+        (CLIENT, FrontendParams("astro.gpu", "ABCD1234").tag): 1,
     }
 
 

@@ -1,4 +1,4 @@
-"""What the broker tells Frontends: its entries, and each client's counts."""
+"""The ads that the broker publishes for Frontends: its entries, and each client's pilot counts."""
 
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,7 +10,7 @@ from broker.config.fields import Scalar
 from broker.config.glideinwms import Factory, Startup
 from broker.demand.protocol import View
 from broker.glideinwms.attrs import attrs_of
-from broker.glideinwms.orders import PARAM
+from broker.glideinwms.params import PARAM
 from broker.glideinwms.staging import stage_of
 from broker.model import scopes
 from broker.model.pilots import State
@@ -19,19 +19,15 @@ from broker.model.requests import Request
 Values = dict[str, Scalar]
 
 _VERSION = f"pilot-broker {version('pilot-broker')}"
-# A limit's key, the count that it binds, and the factory's words for it when set and when reached.
+# A limit's key, the count that it caps, and the factory's names for the setting and for reaching it.
 _LIMITS = (
     ("max_idle", "idle", "MaxIdle", "IdleGlideins"),
     ("max_total", "total", "MaxGlideins", "TotalGlideins"),
     ("max_held", "held", "MaxHeld", "HeldGlideins"),
 )
-_COUNTERS = (
-    *(f"Status{name}" for name in ("Idle", "Running", "Held", "Wait", "Pending", "RunningCores")),
-    *(
-        f"Status{name}" for name in ("StageIn", "IdleOther", "StageOut")
-    ),  # The broker does not tell them apart.
-    *(f"Requested{name}" for name in ("Idle", "MaxGlideins")),
-)
+# The broker does not tell the last three states apart, so they are always 0.
+_STATES = ("Idle", "Running", "Held", "Wait", "Pending", "RunningCores", "StageIn", "IdleOther", "StageOut")
+_COUNTERS = (*(f"Status{name}" for name in _STATES), "RequestedIdle", "RequestedMaxGlideins")
 
 
 def offered(config: Config) -> Iterator[tuple[Entry, Startup, int]]:
@@ -40,11 +36,11 @@ def offered(config: Config) -> Iterator[tuple[Entry, Startup, int]]:
         launch = next(iter(entry.sub_entries.values())).launch(ANY_CLIENT)
         pilot = launch.pilot if launch and entry.enabled else None
         if pilot and pilot.glideinwms and not (pilot.executable or pilot.glidein):
-            yield entry, pilot.glideinwms, pilot.cpus or 1
+            yield entry, pilot.glideinwms, pilot.cpus
 
 
 def descriptions(config: Config, factory: Factory) -> dict[str, Values]:
-    """By entry, what changes only with the configuration. It stages the files that it names."""
+    """StagedEntry each entry's files, and return the attributes that change only with the configuration."""
     found = {}
     for entry, startup, _ in offered(config):
         attrs, proxy = attrs_of(factory, entry, startup), "grid_proxy" in startup.auth_method
@@ -74,7 +70,7 @@ def descriptions(config: Config, factory: Factory) -> dict[str, Values]:
 def all_ads(
     view: View, factory: Factory, described: Mapping[str, Values], requests: Iterable[Request]
 ) -> Iterator[Mapping[str, Scalar]]:
-    """The ads of an entry share its description, so that it crosses to the worker once."""
+    """The ads of an entry share its description, which is thus pickled for the worker only once."""
     name, instance = view.config.broker.name, factory.instance
     ours: Values = {"FactoryName": name, "GlideinName": instance, "SupportedSignTypes": "sha1,sha256"}
     yield _head("glidefactoryglobal", f"{instance}@{name}") | ours
@@ -117,18 +113,15 @@ def _counters(view: View, entry: str, cpus: int, requests: Iterable[Request]) ->
         counter = groups[request.tag.partition("/")[0]]
         counter.update(RequestedIdle=request.idle, RequestedMaxGlideins=request.total or 0)
     for place in view.places(entry):
-        idle, in_doubt, running, held = (
-            len(view.pilots(place, state))
-            for state in (State.IDLE, State.IN_DOUBT, State.RUNNING, State.HELD)
-        )
+        count = {state: len(view.pilots(place, state)) for state in State}
         unsent = view.unsent(place)
         groups[place.request.partition("/")[0]].update(
-            StatusIdle=idle + in_doubt,
-            StatusWait=unsent + in_doubt,
-            StatusPending=idle - unsent,
-            StatusRunning=running,
-            StatusRunningCores=running * cpus,
-            StatusHeld=held,
+            StatusIdle=count[State.IDLE] + count[State.IN_DOUBT],
+            StatusWait=unsent + count[State.IN_DOUBT],
+            StatusPending=count[State.IDLE] - unsent,
+            StatusRunning=count[State.RUNNING],
+            StatusRunningCores=count[State.RUNNING] * cpus,
+            StatusHeld=count[State.HELD],
         )
     return groups
 
@@ -142,7 +135,5 @@ def _limits(view: View, entry: Entry) -> Iterator[tuple[str, Scalar]]:
         if (limit := getattr(limits, key)) is not None:
             yield f"GlideinConfigPerEntry{setting}", limit
             if (count := getattr(counts, counted)) >= limit:
-                yield (
-                    f"GlideinMonitorStatus_GlideFactoryLimit{reached}PerEntry",
-                    f"count={count}, limit={limit}",
-                )
+                name = f"GlideinMonitorStatus_GlideFactoryLimit{reached}PerEntry"
+                yield name, f"count={count}, limit={limit}"

@@ -1,5 +1,6 @@
-"""Talks to the factory's collector. It runs only in the worker, since the bindings hold the GIL."""
+"""Talks to the factory's collector. Runs only in a worker process, since the bindings hold the GIL."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,13 +13,13 @@ from classad2 import ClassAd, ExprTree
 
 from broker.backends.htcondor.classads import quote
 from broker.glideinwms import workdir
-from broker.glideinwms.frontend.inbox import Inbox
 from broker.glideinwms.frontend.keys import keys_in
+from broker.glideinwms.frontend.requests import RequestReader
 from broker.glideinwms.frontend.rules import Rules
-from broker.glideinwms.frontend.senders import Ad, Doorman
+from broker.glideinwms.frontend.senders import Ad, Authenticator
 from broker.model.requests import Notice, Reading, Request
 
-# By the type of an ad of ours. The key comes first, for a Frontend asks for nothing without it.
+# By type of ad. The global ad is sent first, since a Frontend needs its public key to make requests.
 _COMMANDS = {
     "glidefactoryglobal": ("UPDATE_AD_GENERIC", "INVALIDATE_ADS_GENERIC"),
     "glidefactory": ("UPDATE_AD_GENERIC", "INVALIDATE_ADS_GENERIC"),
@@ -28,42 +29,36 @@ _NO_ADDRESS = {"MyAddress": "<0.0.0.0:0>"}  # The collector drops a license ad t
 _UNUSED = ("GlideinMonitor", "GlideinConfig")
 
 
-class Exchange:
+class CollectorClient:
     def __init__(self) -> None:
-        htcondor2.param["SEC_CLIENT_INTEGRITY"] = "REQUIRED"  # Identities are only as good as the channel.
-        self._doorman = Doorman()
+        htcondor2.param["SEC_CLIENT_INTEGRITY"] = "REQUIRED"  # Else identities could be forged.
+        self._authenticator = Authenticator()
 
     def read(self, rules: Rules, shadow: bool) -> Reading:
-        """Unless in a shadow, the requests' credentials are then in their files."""
+        """Read the requests and, unless in shadow mode, write their credentials to files."""
         keys = list(keys_in(rules.factory.work_dir, create=not shadow))
-        inbox = Inbox(rules, self._doorman, keys, time.time())
-        collector, start, end = (
-            htcondor2.Collector(rules.factory.collector),
-            f"{rules.name}@",
-            f"@{rules.name}",
-        )
+        reader = RequestReader(rules, self._authenticator, keys, time.time())
+        collector = htcondor2.Collector(rules.factory.collector)
+        start, end = f"{rules.name}@", f"@{rules.name}"
         for_us = f"substr(Name, 0, {len(start)}) =?= {quote(start)}"
-        inbox.take_globals(_query(collector, f'GlideinMyType =?= "glideclientglobal" && {for_us}'))
+        reader.read_globals(_query(collector, f'GlideinMyType =?= "glideclientglobal" && {for_us}'))
         for_us = f"substr(ReqGlidein, -{len(end)}) =?= {quote(end)}"
-        requests = inbox.requests(_query(collector, f'GlideinMyType =?= "glideclient" && {for_us}'))
+        requests = reader.requests(_query(collector, f'GlideinMyType =?= "glideclient" && {for_us}'))
         if shadow:
-            return Reading(list(map(_with_existing_files, requests)), inbox.notices)
-        failures = _keep(inbox.contents)
+            return Reading(list(map(_with_existing_files, requests)), reader.notices)
+        failures = _write_changed(reader.contents)
         for request in requests if failures else ():
             folder = next((path.parent for path in _files(request) if path.parent in failures), None)
             if folder:
                 text = f"credentials cannot be written to {folder}: {failures[folder]}"
-                inbox.notices.append(Notice(text, request.client, request.entry))
-        return Reading(requests, list(dict.fromkeys(inbox.notices)))
+                reader.notices.append(Notice(text, request.client, request.entry))
+        return Reading(requests, list(dict.fromkeys(reader.notices)))
 
     def advertise(self, rules: Rules, ads: Sequence[Ad]) -> bool:
-        """Make these the only ads under the factory's name. True if some there were not a broker's."""
+        """Make these the only ads under the factory's name. True if a real factory had ads there."""
         key = next(keys_in(rules.factory.work_dir, create=True))
-        public = {
-            "PubKeyType": "RSA",
-            "PubKeyID": key.id,
-            "PubKeyValue": key.public.decode().replace("\n", "\\n"),
-        }
+        pem = key.public.decode().replace("\n", "\\n")
+        public = {"PubKeyType": "RSA", "PubKeyID": key.id, "PubKeyValue": pem}
         collector = htcondor2.Collector(rules.factory.collector)
         before = list(_query(collector, _ours(rules), ["Name", "GlideinMyType", "GlideinWMSVersion"]))
         by_type: dict[object, dict[object, Ad]] = defaultdict(dict)
@@ -97,7 +92,7 @@ def _invalidate(collector: htcondor2.Collector, kind: str, constraint: str) -> N
 
 
 def _query(collector: htcondor2.Collector, constraint: str, names: Collection[str] = ()) -> Iterator[Ad]:
-    """An expression is never evaluated. Like text that is not UTF-8, it is as good as absent."""
+    """Leaves out expressions, which are never evaluated, and text that is not UTF-8."""
     for ad in collector.query(htcondor2.AdType.Any, constraint, list(names)):
         values = {}
         with suppress(UnicodeError):
@@ -113,14 +108,14 @@ def _files(request: Request) -> list[Path]:
 
 
 def _with_existing_files(request: Request) -> Request:
-    """A shadow writes none, so one that the factory has not written must not hold it back."""
-    if all(map(workdir.is_there, _files(request))):
+    """A shadow writes no credentials, so a missing file must not block its request."""
+    if all(os.access(path, os.F_OK) for path in _files(request)):
         return request
     return replace(request, scitoken_file=None, proxy_file=None)
 
 
-def _keep(contents: Mapping[Path, bytes]) -> dict[Path, str | None]:
-    """Writes what has changed. Returns the folders where that failed, with the cause."""
+def _write_changed(contents: Mapping[Path, bytes]) -> dict[Path, str | None]:
+    """Returns the folders where writing failed, with the cause."""
     failures = {}
     for path, content in contents.items():
         try:

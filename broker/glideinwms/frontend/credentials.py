@@ -1,15 +1,15 @@
-"""The credentials that a request brings, in either protocol, under the factory's names for their files."""
+"""Extracts a request's credentials (protocols 3.10 and 3.11), and names their files as the factory does."""
 
 import base64
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from broker.glideinwms import workdir
 from broker.glideinwms.frontend import pickles
 from broker.glideinwms.frontend.senders import ENCRYPTED, Rejected, Sender, text
 
@@ -25,12 +25,12 @@ _KINDS = {
 
 
 @dataclass(slots=True, repr=False)
-class Brought:
+class Credentials:
     id: str = ""
     scitoken: Path | None = None
     proxy: Path | None = None
     project_id: str = ""
-    payload: list[Path] = field(default_factory=list)  # What the pilot takes along.
+    payload: list[Path] = field(default_factory=list)  # Sent with the pilot.
     contents: dict[Path, bytes] = field(default_factory=dict)
 
     def add(self, folder: Path, name: str, content: bytes) -> Path:
@@ -39,7 +39,7 @@ class Brought:
 
 
 def proxies_of(sender: Sender) -> dict[Path, bytes]:
-    """From a 3.10 Frontend's global ad. Its requests only name them."""
+    """The proxies in a 3.10 Frontend's global ad, to which its requests refer by name."""
     prefix, found = f"{ENCRYPTED}SecurityClass", {}
     for key in (name.removeprefix(prefix) for name in sender.ad if name.startswith(prefix)):
         folder = sender.folder(sender.word(f"SecurityClass{key}"))
@@ -47,28 +47,29 @@ def proxies_of(sender: Sender) -> dict[Path, bytes]:
     return found
 
 
-def brought_by(sender: Sender, entry: str, auth_method: str, proxies: Mapping[Path, bytes]) -> Brought:
-    """Raises Rejected, also if they are not what the entry needs."""
+def credentials_of(
+    sender: Sender, entry: str, auth_method: str, proxies: Mapping[Path, bytes]
+) -> Credentials:
+    """Raises Rejected if they are malformed, or do not satisfy the entry's `auth_method`."""
     folder = sender.folder(sender.word("SecurityClass"))
     if f"{ENCRYPTED}AuthSet" in sender.ad:
-        brought = _from_pickles(sender, folder)
+        found = _from_pickles(sender, folder)
     else:
-        brought = _from_parameters(sender, folder, entry, auth_method, proxies)
-    token_will_do = brought.scitoken and sender.ad.get("GlideinParamCONTINUE_IF_NO_PROXY") == "True"
+        found = _from_parameters(sender, folder, entry, auth_method, proxies)
+    token_suffices = found.scitoken and sender.ad.get("GlideinParamCONTINUE_IF_NO_PROXY") == "True"
     has = {
-        "scitoken": brought.scitoken,
-        "grid_proxy": brought.proxy or token_will_do,
-        "x509_cert": brought.proxy,
-        "project_id": brought.project_id,
+        "scitoken": found.scitoken,
+        "grid_proxy": found.proxy or token_suffices,
+        "x509_cert": found.proxy,
+        "project_id": found.project_id,
         "voms_attr": True,
         "any": True,
     }
     for choices in re.split("[+;]", auth_method.lower()):
         if not any(has.get(choice) for choice in choices.split(",")):
-            raise Rejected(
-                f"it brings no {choices.replace(',', ' or ')}, which the entry's auth_method needs"
-            )
-    return brought
+            needed = choices.replace(",", " or ")
+            raise Rejected(f"it brings no {needed}, which the entry's auth_method needs")
+    return found
 
 
 def _path(folder: Path, name: str) -> Path:
@@ -79,43 +80,43 @@ def _path(folder: Path, name: str) -> Path:
 
 def _from_parameters(
     sender: Sender, folder: Path, entry: str, auth_method: str, proxies: Mapping[Path, bytes]
-) -> Brought:
-    brought = Brought(sender.word("ScitokenId") or "none", project_id=sender.word("ProjectId"))
+) -> Credentials:
+    found = Credentials(sender.word("ScitokenId") or "none", project_id=sender.word("ProjectId"))
     stem = f"{sender.client_name}_{entry}"
     if token := sender.secret("frontend_scitoken").strip():
-        brought.scitoken = brought.add(folder, f"{stem}.scitoken", token + b"\n")
+        found.scitoken = found.add(folder, f"{stem}.scitoken", token + b"\n")
     if token := sender.secret(f"{entry}.idtoken"):
-        brought.payload.append(brought.add(folder, f"{stem}.idtoken", token))
-    if (key := sender.word("SubmitProxy")) and not (brought.scitoken and "scitoken" in auth_method):
+        found.payload.append(found.add(folder, f"{stem}.idtoken", token))
+    if (key := sender.word("SubmitProxy")) and not (found.scitoken and "scitoken" in auth_method):
         path = _path(folder, f"{sender.client_name}_{key}")
-        if path in proxies or workdir.is_there(path):
-            brought.id, brought.proxy = key, path
-    return brought
+        if path in proxies or os.access(path, os.F_OK):
+            found.id, found.proxy = key, path
+    return found
 
 
-def _from_pickles(sender: Sender, folder: Path) -> Brought:
+def _from_pickles(sender: Sender, folder: Path) -> Credentials:
     # The ad's name starts with the id, which the factory computes from the credential.
-    brought = Brought(text(sender.ad, "Name").partition("_")[0])
+    found = Credentials(text(sender.ad, "Name").partition("_")[0])
     try:
         for kind, state in _objects(sender, "RequestCredentials"):
             if kind == "SciToken":
-                brought.scitoken = brought.add(folder, _name(kind, state, brought.id), state["_string"])
+                found.scitoken = found.add(folder, _name(kind, state, found.id), state["_string"])
             elif kind == "X509Cert":
-                brought.proxy = brought.add(folder, _name(kind, state, brought.id), state["_string"])
+                found.proxy = found.add(folder, _name(kind, state, found.id), state["_string"])
         for kind, state in _objects(sender, "PayloadCredentials"):
             if kind not in _KINDS:
                 raise Rejected(f"a pilot cannot take along a credential of the class {kind}")
-            brought.payload.append(brought.add(folder, _name(kind, state, ""), state["_string"]))
+            found.payload.append(found.add(folder, _name(kind, state, ""), state["_string"]))
         for _, state in _objects(sender, "SecurityParameters"):
             if state["_name"].arguments == ["ProjectId"]:
-                brought.project_id = _plain(state["_value"])
-        if not all(isinstance(content, bytes) for content in brought.contents.values()):
+                found.project_id = _plain(state["_value"])
+        if not all(isinstance(content, bytes) for content in found.contents.values()):
             raise TypeError("no content")
     except Rejected:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise Rejected("its pickles do not hold credentials as a Frontend writes them") from None
-    return brought
+    return found
 
 
 def _objects(sender: Sender, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -129,7 +130,7 @@ def _objects(sender: Sender, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _plain(value: object) -> str:
-    """A pickle's lists can share their parts, so printing one need never end."""
+    """Refuses containers: a pickle can nest shared lists so that printing them never ends."""
     if not isinstance(value, str | bytes | int | None):
         raise TypeError("not a plain value")
     return str(value)

@@ -1,4 +1,4 @@
-"""The factory's RSA key, and the symmetric keys that Frontends send under it."""
+"""The factory's RSA key, and the symmetric keys that Frontends encrypt with it."""
 
 import hashlib
 import re
@@ -21,8 +21,8 @@ _KEY_CODE = re.compile(rb"c[iy]pher:aes_256_cbc,key:([0-9a-fA-F]{64}),iv:([0-9a-
 
 
 @dataclass(frozen=True, slots=True)
-class Session:
-    """A Frontend's group makes a new one for each of its cycles."""
+class SessionKey:
+    """The symmetric key that a Frontend's group makes for each of its cycles."""
 
     key: bytes = field(repr=False)
     iv: bytes = field(repr=False)
@@ -43,18 +43,18 @@ class Key:
         )
         self.id = hashlib.md5(b"RSA " + self.public, usedforsecurity=False).hexdigest()
 
-    def session(self, key_code: str) -> Session:
+    def session(self, key_code: str) -> SessionKey:
         """3.11 pads with SHA-256, and 3.10 with SHA-1. Raises ValueError."""
         for digest in (hashes.SHA256(), hashes.SHA1()):
             with suppress(ValueError):
                 oaep = padding.OAEP(padding.MGF1(digest), digest, None)
                 if match := _KEY_CODE.fullmatch(self._private.decrypt(bytes.fromhex(key_code), oaep)):
-                    return Session(bytes.fromhex(match[1].decode()), bytes.fromhex(match[2].decode()))
+                    return SessionKey(bytes.fromhex(match[1].decode()), bytes.fromhex(match[2].decode()))
         raise ValueError("not a key code")
 
 
 def keys_in(work_dir: Path, create: bool) -> Iterator[Key]:
-    """The key to advertise, then the one before it. With the factory's own, requests outlast a switch."""
+    """The current key, then the previous one. Sharing the factory's key keeps requests valid in a switch."""
     current, previous = work_dir / _FILE, work_dir / _PREVIOUS_FILE
     if create and not current.exists():
         pem = rsa.generate_private_key(65537, 2048).private_bytes(
@@ -66,9 +66,7 @@ def keys_in(work_dir: Path, create: bool) -> Iterator[Key]:
     try:
         yield _parse(workdir.read(current))
     except (ValueError, TypeError):
-        raise ValueError(
-            f"{current} is not a factory's RSA key; without the file, a new one is made"
-        ) from None
+        raise ValueError(f"{current} is not a factory's RSA key; delete it to have a new one made") from None
     with suppress(OSError, ValueError, TypeError):
         yield _parse(workdir.read(previous))
 

@@ -1,4 +1,4 @@
-"""Reads a 3.11 Frontend's pickles as plain data. It imports nothing and calls nothing.
+"""Reads a 3.11 Frontend's pickles as plain data. Nothing that they name is imported or called.
 
 `pickle.Unpickler` with a list of classes would run nothing either, but a few bytes can make it take all
 memory or hash for ever. Here the work is bounded by the number of opcodes, and only text is hashed.
@@ -32,12 +32,12 @@ _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 
 class BadPickle(ValueError):
-    """Its text holds none of the pickle's values."""
+    """The message contains none of the pickle's values."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class StandIn:
-    """An object of one of the listed classes."""
+class PickledObject:
+    """Represents an object of one of the allowed classes."""
 
     kind: str  # The class's name.
     arguments: list[Any] = field(default_factory=list)  # An enum's value.
@@ -94,10 +94,10 @@ class _Machine:
                 name = ".".join(self._take(2) if argument is None else argument.split())
                 if name not in _CLASSES:
                     raise BadPickle(f"it names {name[:80]!r}, which is not a class of credentials")
-                stack.append(StandIn(name.rpartition(".")[2]))
+                stack.append(PickledObject(name.rpartition(".")[2]))
             case "REDUCE" | "NEWOBJ":
                 of_class, arguments = self._take(2)
-                stack.append(StandIn(of_class.kind, arguments))
+                stack.append(PickledObject(of_class.kind, arguments))
             case "BUILD":
                 (state,) = self._take(1)
                 stack[-1].state = state

@@ -1,4 +1,4 @@
-"""What the source tells its worker of the configuration."""
+"""The part of the configuration that the source's worker process needs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +8,7 @@ from broker.config.glideinwms import Factory
 from broker.model.requests import Removal
 
 
-class Door(NamedTuple):
-    """What an entry asks of a request."""
-
+class EntryRules(NamedTuple):
     auth_method: str
     allowed_clients: tuple[str, ...] | None
 
@@ -18,8 +16,8 @@ class Door(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Rules:
     source: str
-    name: str  # INSTANCE@FACTORY, with which the names of all ads end.
+    name: str  # INSTANCE@FACTORY, the suffix of every ad's name.
     factory: Factory
-    entries: Mapping[str, Door]
+    entries: Mapping[str, EntryRules]
     max_age: float
-    most_removal: Removal
+    max_removal: Removal  # Caps what a Frontend may ask for.

@@ -1,4 +1,4 @@
-"""Decides who sent an ad. Nothing else in it is decrypted before that."""
+"""Authenticates the sender of an ad, before anything else in the ad is decrypted."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from broker.config.fields import Scalar
 from broker.config.glideinwms import Factory
-from broker.glideinwms.frontend.keys import Key, Session
+from broker.glideinwms.frontend.keys import Key, SessionKey
 
 Ad = Mapping[str, Scalar]
 
@@ -18,7 +18,7 @@ _CLIENT_NAME = re.compile(r"[\w.@-]{1,128}", re.ASCII)
 
 
 class Rejected(ValueError):
-    """Why an ad is of no use. The text has no secret."""
+    """Why an ad cannot be used. The message contains no secret."""
 
 
 def text(ad: Ad, name: str) -> str:
@@ -29,23 +29,23 @@ def text(ad: Ad, name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Sender:
-    """A Frontend on the list, and the ad that it sent."""
+    """An authenticated Frontend, and the ad that it sent."""
 
     ad: Ad
-    session: Session
+    session: SessionKey
     factory: Factory
     frontend: str  # Its security name.
     client_name: str  # FRONTEND.GROUP
 
     def secret(self, name: str) -> bytes:
-        """Empty if the ad has none of that name."""
+        """A decrypted parameter; empty if the ad lacks it."""
         return _decrypt(self.ad, ENCRYPTED + name, self.session) if ENCRYPTED + name in self.ad else b""
 
     def word(self, name: str) -> str:
         return self.secret(name).decode(errors="replace")
 
     def client(self, security_class: str) -> str:
-        """The factory goes by the first name that has the identity, and its pilots carry that one."""
+        """Of Frontends with one identity, the factory tags pilots with the name of the first."""
         frontends = self.factory.frontends
         identity = frontends[self.frontend].identity
         first = next(name for name, each in frontends.items() if each.identity == identity)
@@ -55,18 +55,16 @@ class Sender:
         """Where the factory keeps the class's credentials, and where its queued pilots look for them."""
         user = self.factory.frontends[self.frontend].classes.get(security_class)
         if user is None:
-            raise Rejected(
-                f"{security_class[:80]!r} is not among the classes of the Frontend {self.frontend}"
-            )
+            raise Rejected(f"{security_class[:80]!r} is not among the classes of Frontend {self.frontend}")
         return self.factory.credentials_dir / f"user_{user}" / f"glidein_{self.factory.instance}"
 
 
-class Doorman:
+class Authenticator:
     def __init__(self) -> None:
-        # A session encrypts an identity the same way each time, which saves an RSA operation for each ad.
-        self._sessions: dict[tuple[str, str, str], Session] = {}
+        # By encrypted identity, which is constant for one session key. Saves an RSA operation for each ad.
+        self._sessions: dict[tuple[str, str, str], SessionKey] = {}
 
-    def admit(self, ad: Ad, factory: Factory, keys: Iterable[Key]) -> Sender:
+    def authenticate(self, ad: Ad, factory: Factory, keys: Iterable[Key]) -> Sender:
         """Raises Rejected."""
         identity = text(ad, "AuthenticatedIdentity")  # The collector sets it, whatever the sender wrote.
         if all(each.identity != identity for each in factory.frontends.values()):
@@ -81,7 +79,7 @@ class Doorman:
             raise Rejected("its ClientName must be letters, digits and ._-@")
         return Sender(ad, session, factory, name, client_name)
 
-    def _session(self, ad: Ad, identity: str, keys: Iterable[Key]) -> Session:
+    def _session(self, ad: Ad, identity: str, keys: Iterable[Key]) -> SessionKey:
         key = next((key for key in keys if key.id == ad.get("ReqPubKeyID")), None)
         if key is None:
             raise Rejected("it is encrypted for another key; a Frontend takes the new one in its next cycle")
@@ -99,7 +97,7 @@ class Doorman:
         return self._sessions[known]
 
 
-def _decrypt(ad: Ad, name: str, session: Session) -> bytes:
+def _decrypt(ad: Ad, name: str, session: SessionKey) -> bytes:
     hexadecimal = text(ad, name)
     try:
         return session.decrypt(hexadecimal)

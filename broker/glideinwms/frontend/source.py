@@ -12,9 +12,9 @@ from broker.config.fields import Period
 from broker.config.glideinwms import Factory
 from broker.config.tables import SourceSettings
 from broker.demand.protocol import Source, SourceError, View
-from broker.glideinwms import workdir
 from broker.glideinwms.frontend import ads
-from broker.glideinwms.frontend.rules import Door, Rules
+from broker.glideinwms.frontend.rules import EntryRules, Rules
+from broker.glideinwms.staging import Signature, main_signature
 from broker.model.requests import Notice, Reading, Removal, Request
 from broker.process.worker import WorkerError
 
@@ -30,9 +30,9 @@ class FrontendSource(Source[FrontendSettings]):
 
     def __init__(self, name: str, settings: FrontendSettings) -> None:
         super().__init__(name, settings)
-        self._worker = Worker("broker.glideinwms.frontend.collector:Exchange")
+        self._worker = Worker("broker.glideinwms.frontend.collector:CollectorClient")
         self._described: dict[str, ads.Values] = {}
-        self._described_from: tuple[Config | None, workdir.Signed | None] = (None, None)
+        self._described_from: tuple[Config | None, Signature | None] = (None, None)
         self._advertised: Rules | None = None
         self._call: asyncio.Task[Any] | None = None
 
@@ -51,13 +51,13 @@ class FrontendSource(Source[FrontendSettings]):
         assert config.glideinwms
         rules = self.rules(config, config.glideinwms)
         try:
-            reading: Reading = await self._ask("read", rules, view.shadow)
+            reading: Reading = await self._call_worker("read", rules, view.shadow)
         except WorkerError as error:
             raise SourceError(f"cannot read the Frontends' requests: {error}") from None
         problem = None if view.shadow else await self._advertise(view, config, rules, reading.requests)
         return replace(
             reading,
-            requests=[*reading.requests, *self._for_the_silent(view, rules.factory, reading.requests)],
+            requests=[*reading.requests, *self._without_ads(view, rules.factory, reading.requests)],
             notices=[*reading.notices, *([Notice(problem)] if problem else [])],
         )
 
@@ -73,8 +73,8 @@ class FrontendSource(Source[FrontendSettings]):
             await asyncio.gather(self._call, return_exceptions=True)
         await self._worker.close()
 
-    async def _ask(self, method: str, *arguments: object) -> Any:
-        """A stop lets a short call end, since a new worker might not start in time to withdraw the ads."""
+    async def _call_worker(self, method: str, *arguments: object) -> Any:
+        """Shielded: cancelling kills the worker, and a new one might start too late to withdraw the ads."""
         self._call = asyncio.create_task(self._worker.call(method, *arguments, timeout=self.settings.timeout))
         return await asyncio.shield(self._call)
 
@@ -83,7 +83,10 @@ class FrontendSource(Source[FrontendSettings]):
             self.name,
             f"{factory.instance}@{config.broker.name}",
             factory,
-            {e.name: Door(startup.auth_method, e.allowed_clients) for e, startup, _ in ads.offered(config)},
+            {
+                e.name: EntryRules(startup.auth_method, e.allowed_clients)
+                for e, startup, _ in ads.offered(config)
+            },
             self.settings.max_age,
             Removal.RUNNING if self.settings.allow_remove_running else Removal.IDLE,
         )
@@ -91,26 +94,26 @@ class FrontendSource(Source[FrontendSettings]):
     async def _advertise(
         self, view: View, config: Config, rules: Rules, requests: Sequence[Request]
     ) -> str | None:
-        """What operators must know, if anything."""
-        main = workdir.main_files(rules.factory.work_dir)
+        """Publish the ads. Returns a warning for operators, if there is one."""
+        main = main_signature(rules.factory.work_dir)
         if self._described_from[0] is not config or self._described_from[1] != main:
             self._described = await asyncio.to_thread(ads.descriptions, config, rules.factory)
             self._described_from = config, main
-        if view.config is not config:  # It was reloaded meanwhile.
+        if view.config is not config:  # Reloaded meanwhile.
             return None
         current = list(ads.all_ads(view, rules.factory, self._described, requests))
         again, self._advertised = self._advertised is not None, rules
         try:
-            rival = await self._ask("advertise", rules, current)
+            rival = await self._call_worker("advertise", rules, current)
         except WorkerError as error:
             return f"cannot advertise to the Frontends: {error}"
-        # The first time, they may be what a stopped factory left.
+        # The first time, the other ads may be left over from a stopped factory.
         return f"a factory also advertises as {rules.name}: stop one of the two" if rival and again else None
 
-    def _for_the_silent(self, view: View, factory: Factory, requests: Sequence[Request]) -> Iterator[Request]:
-        """A group that has pilots and no ad asks for no more, and for no removal.
+    def _without_ads(self, view: View, factory: Factory, requests: Sequence[Request]) -> Iterator[Request]:
+        """Requests that neither add nor remove pilots, for groups that have pilots but no ad.
 
-        Pilots of a credential that a group has replaced get none: they count toward its new request.
+        Pilots of a credential that a group has replaced get no such request: they count toward the new one.
         """
         heard = {(each.entry, each.client, each.tag.partition("/")[0]) for each in requests}
         for entry in view.config.entries:

@@ -1,4 +1,4 @@
-"""Reads <attrs>: each one's value, and the flags that say where it goes."""
+"""Reads <attrs>: each attribute's value, and the flags that say where it is published."""
 
 import re
 from collections.abc import Mapping
@@ -55,11 +55,9 @@ def expand(attrs: Mapping[str, Attr], built_in: Mapping[str, str]) -> dict[str, 
     def resolve(name: str, within: tuple[str, ...], element: Element) -> str | int:
         def replace(match: re.Match[str]) -> str:
             value = resolve(match[2], (*within, name), element)
-            return (
-                '"{}"'.format(value.replace('"', '\\"'))
-                if match[1] and isinstance(value, str)
-                else str(value)
-            )
+            if match[1] and isinstance(value, str):
+                return '"{}"'.format(value.replace('"', '\\"'))
+            return str(value)
 
         if name not in done:
             if name not in known or name in within or len(within) > 50:

@@ -11,16 +11,7 @@ import tomlkit
 from broker.config.glideinwms import Factory
 from broker.glideinwms.importer import downtimes, toml
 from broker.glideinwms.importer.attrs import read_attrs
-from broker.glideinwms.importer.entries import (
-    STARTUP,
-    Draft,
-    Globals,
-    Settings,
-    comments_in,
-    exact_duration,
-    name_of,
-    translate,
-)
+from broker.glideinwms.importer.entries import STARTUP, Globals, NewEntry, Settings, exact_duration, translate
 from broker.glideinwms.importer.notes import Notes
 from broker.glideinwms.importer.xml import BadInput, Element, read_factory
 from broker.glideinwms.workdir import read_pairs
@@ -34,7 +25,7 @@ _BUILT_IN = Factory()
 
 @dataclass(frozen=True, slots=True)
 class Choices:
-    """What the operator says, over what the XML does."""
+    """Command-line options, which override the XML."""
 
     name: str | None = None
     schedd: str | None = None
@@ -64,32 +55,28 @@ def convert(paths: Sequence[Path], choices: Choices) -> Imported:
         loop_delay=root.number("loop_delay", 60, least=1),
         attrs=read_attrs(root),
         expands=root.flag("enable_attribute_expansion", False),
-        classes={
-            name_of(frontend): list(_classes(frontend))
-            for frontend in root.items("security/frontends", "frontend")
-        },
+        classes={each.name(): list(_classes(each)) for each in root.items("security/frontends", "frontend")},
     )
-    drafts = _drafts(root, shared, notes)
-    backends = _assign_schedds(root, drafts, choices.schedd, work_dir, notes)
-    groups = _group_by_gatekeeper(drafts)
-    defaults: Settings = {("pilot", "request"): False, (*STARTUP, "verbosity"): "std"} | _hoist(
-        drafts, shared
-    )
+    entries = _entries(root, shared, notes)
+    backends = _assign_schedds(root, entries, choices.schedd, work_dir, notes)
+    groups = _group_by_gatekeeper(entries)
+    defaults: Settings = {("pilot", "request"): False, (*STARTUP, "verbosity"): "std"}
+    defaults |= _move_to_defaults(entries, shared)
 
     periods = []
     path = choices.downtimes or work_dir / downtimes.FILE_NAME
     if choices.downtimes or path.exists():
-        periods = list(downtimes.read_downtimes(path, {d.name for d in drafts}, backends, shared, notes))
+        periods = list(downtimes.read_downtimes(path, {d.name for d in entries}, backends, shared, notes))
     else:
         notes.add(f"No downtimes were read: there is no {path}; give --work-dir or --downtimes")
-    notes.add_unasked(root, "")
+    notes.add_unread(root, "")
     if shared.classes:
         notes.add('To serve the Frontends, put [[demand]] with type = "frontend" in local.d/frontends.toml')
 
     files: dict[str, str] = defaultdict(lambda: toml.comment([_HEADER]))
-    for draft in drafts:
-        stem = re.sub(r"[^\w.-]", "_", draft.file.stem).lstrip(".")
-        files[f"entries.d/{stem}.toml"] += toml.table(("entries", draft.name), draft.settings, draft.comments)
+    for entry in entries:
+        stem = re.sub(r"[^\w.-]", "_", entry.file.stem).lstrip(".")
+        files[f"entries.d/{stem}.toml"] += toml.table(("entries", entry.name), entry.settings, entry.comments)
     broker: Settings = {
         ("name",): name,
         ("interval",): exact_duration(shared.loop_delay),
@@ -97,17 +84,16 @@ def convert(paths: Sequence[Path], choices: Choices) -> Imported:
     }
     main = [
         toml.comment([_HEADER, "What you add in local.d/*.toml stays."]),
-        toml.table(("broker",), broker, comments_in(root)),
+        toml.table(("broker",), broker, root.all_comments()),
         toml.table(("glideinwms",), factory),
         *(toml.table(("backends", key), settings) for key, settings in backends.items()),
         toml.table(("defaults",), defaults),
         *("\n" + tomlkit.dumps({"downtimes": [period]}) for period in periods),
         *(toml.table(("groups", key), {}, [text]) for key, text in groups.items()),
     ]
-    enabled = sum(draft.enabled for draft in drafts)
-    return Imported(
-        {**files, MAIN_FILE: "".join(main)}, len(drafts), enabled, len(groups), len(periods), notes
-    )
+    files[MAIN_FILE] = "".join(main)
+    enabled = sum(entry.enabled for entry in entries)
+    return Imported(dict(files), len(entries), enabled, len(groups), len(periods), notes)
 
 
 def _factory(root: Element, choices: Choices, notes: Notes) -> tuple[str, Settings, Path]:
@@ -139,37 +125,37 @@ def _factory(root: Element, choices: Choices, notes: Notes) -> tuple[str, Settin
     if collector := root.get("factory_collector"):
         table["collector",] = collector
     for frontend in root.items("security/frontends", "frontend"):
-        table["frontends", name_of(frontend), "identity"] = frontend.text("identity")
-        table["frontends", name_of(frontend), "classes"] = _classes(frontend)
+        table["frontends", frontend.name(), "identity"] = frontend.text("identity")
+        table["frontends", frontend.name(), "classes"] = _classes(frontend)
     return choices.name or name or "factory", table, work_dir
 
 
 def _classes(frontend: Element) -> dict[str, str]:
     classes = frontend.items("security_classes", "security_class")
-    return {each.get("name", "frontend"): name_of(each, "username") for each in classes}
+    return {each.get("name", "frontend"): each.name("username") for each in classes}
 
 
-def _drafts(root: Element, shared: Globals, notes: Notes) -> list[Draft]:
-    """Takes the entries out of the tree, and their lists' own comments stay."""
-    drafts, seen = [], dict[str, Element]()
+def _entries(root: Element, shared: Globals, notes: Notes) -> list[NewEntry]:
+    """Translate the entries, and remove them from the tree so that only global comments remain in it."""
+    entries, seen = [], dict[str, Element]()
     for tag, key, list_tag in (("entry", "name", "entries"), ("entry_set", "alias", "entry_sets")):
         parent = root.child(list_tag)
         for element in root.items(list_tag, tag):
             first = seen.setdefault(element.text(key), element)
             if first is not element:
                 raise element.error(f"repeats the name {element.text(key)} of {first.file}:{first.line}")
-            if draft := translate(element, shared, notes):
-                drafts.append(draft)
+            if entry := translate(element, shared, notes):
+                entries.append(entry)
         parent.children = [child for child in parent.children if child.tag != tag]
     if not seen:
         raise BadInput(f"{root.file}:{root.line}: there is no <entry> or <entry_set> in any of the files")
-    return sorted(drafts, key=lambda draft: draft.name)
+    return sorted(entries, key=lambda entry: entry.name)
 
 
 def _assign_schedds(
-    root: Element, drafts: Sequence[Draft], chosen: str | None, work_dir: Path, notes: Notes
+    root: Element, entries: Sequence[NewEntry], chosen: str | None, work_dir: Path, notes: Notes
 ) -> dict[str, Settings]:
-    """The back ends. An entry stays on the schedd that the factory gave it, the only one where that looks."""
+    """Returns the back ends. An entry keeps its schedd, since the factory looks for its pilots only there."""
     listed = [name.strip() for name in root.get("schedd_name").split(",") if name.strip()]
     schedds = [chosen] if chosen else list(dict.fromkeys(listed))
     if chosen and set(listed) - {chosen}:
@@ -179,14 +165,14 @@ def _assign_schedds(
     if not schedds:
         notes.add("No main file gives schedd_name, so pilots go to this machine's schedd; or give --schedd")
     names = {schedd: _as_name(schedd) if len(schedds) > 1 else "factory" for schedd in schedds}
-    for draft in drafts:
+    for entry in entries:
         if len(names) < 2:
-            draft.settings["backend",] = "factory"
-        elif (own := read_pairs(work_dir / f"entry_{draft.name}" / "job.descript").get("Schedd")) in names:
-            draft.settings["backend",] = names[own]
+            entry.settings["backend",] = "factory"
+        elif (own := read_pairs(work_dir / f"entry_{entry.name}" / "job.descript").get("Schedd")) in names:
+            entry.settings["backend",] = names[own]
         else:
-            draft.settings["backend",] = list(names.values())
-            notes.add("The work directory gives no schedd for the entry, so it uses all of them", draft.name)
+            entry.settings["backend",] = list(names.values())
+            notes.add("The work directory gives no schedd for the entry, so it uses all of them", entry.name)
     backends: dict[str, Settings] = {
         name: {("type",): "htcondor", ("schedd",): schedd} for schedd, name in names.items()
     }
@@ -197,53 +183,47 @@ def _as_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._@:+-]+", "_", text).lstrip("._@:+-")[:120] or "unnamed"
 
 
-def _group_by_gatekeeper(drafts: Sequence[Draft]) -> dict[str, str]:
+def _group_by_gatekeeper(entries: Sequence[NewEntry]) -> dict[str, str]:
     """A group for each gatekeeper that enabled entries share, with its comment."""
-    users: dict[str, list[tuple[Draft, tuple[str, ...]]]] = defaultdict(list)
-    for draft in drafts:
-        for table, gatekeeper in draft.gatekeepers.items():
-            users[gatekeeper].append((draft, table))
+    users: dict[str, list[tuple[NewEntry, tuple[str, ...]]]] = defaultdict(list)
+    for entry in entries:
+        for table, gatekeeper in entry.gatekeepers.items():
+            users[gatekeeper].append((entry, table))
     groups: dict[str, str] = {}
     for gatekeeper, members in sorted(users.items()):
-        if (count := len({draft.name for draft, _ in members if draft.enabled})) > 1:
+        if (count := len({entry.name for entry, _ in members if entry.enabled})) > 1:
             host = name = _as_name(gatekeeper.split()[0].rpartition("://")[2])
             number = sum(other.startswith(host) for other in groups)
             while name in groups:
                 number += 1
                 name = f"{host}-{number}"
-            groups[name] = (
-                f"{count} enabled entries share {gatekeeper}. Their sum can be given `limits` here."
-            )
-            for draft, table in members:
-                draft.settings[*table, "groups"] = [name]
+            groups[name] = f"{count} enabled entries share {gatekeeper}. `limits` here cap their sum."
+            for entry, table in members:
+                entry.settings[*table, "groups"] = [name]
     return groups
 
 
-def _hoist(drafts: Sequence[Draft], factory: Globals) -> Settings:
+def _move_to_defaults(entries: Sequence[NewEntry], factory: Globals) -> Settings:
     """Move the global attrs, and the values that most entries share, to the defaults.
 
     An entry cannot unset a default, so only a key that all of them have can move. Flags are the
-    exception: those of an attribute that an entry lacks do nothing.
+    exception: the flags of an attribute that an entry lacks have no effect.
     """
     values: dict[tuple[str, ...], list[object]] = defaultdict(list)
-    for draft in drafts:
-        for path, value in draft.settings.items():
+    for entry in entries:
+        for path, value in entry.settings.items():
             values[path].append(value)
     defaults: Settings = {}
     for path, found in values.items():
         text, count = Counter(map(repr, found)).most_common(1)[0]
-        shared = len(found) == len(drafts) and count > max(1, len(drafts) / 2)
+        shared = len(found) == len(entries) and count > max(1, len(entries) / 2)
         movable = path not in _OWN_KEYS and path[0] not in ("sub_entries", "clients")
         if path[:-1] == _FLAGS or (shared and movable):
             defaults[path] = next(value for value in found if repr(value) == text)
     for name, attr in factory.attrs.items():
         if not (factory.expands and "$" in str(attr.value)):
             defaults |= {("attributes", name): attr.value, (*_FLAGS, name): attr.flags}
-    for draft in drafts:
-        draft.settings = {
-            path: value
-            for path, value in draft.settings.items()
-            if path not in defaults or defaults[path] != value
-        }
+    for entry in entries:
+        entry.settings = {key: value for key, value in entry.settings.items() if defaults.get(key) != value}
     flags = {path: defaults.pop(path) for path in sorted(defaults) if path[:-1] == _FLAGS}
     return defaults | {path: value for path, value in flags.items() if value}

@@ -27,9 +27,7 @@ def read_downtimes(
         try:
             start, until = _time(words[0]), None if words[1] == "None" else _time(words[1])
         except (ValueError, IndexError):
-            notes.add(
-                "A downtime that is not START END ENTRY FRONTEND CLASS, with offsets, is left out", where
-            )
+            notes.add("A downtime that is not START END ENTRY FRONTEND CLASS with offsets is left out", where)
             continue
         entry, frontend, security_class = [*words, *("factory", "All", "All")[len(words) - 2 :]][2:5]
         everywhere = entry in ("factory", "All")
@@ -43,13 +41,9 @@ def read_downtimes(
             found = list(map(scopes.backend, backends)) if everywhere else [scopes.entry(entry)]
         else:
             clients = clients_of(frontend, security_class, shared)
-            found = [
-                scopes.client(each) if everywhere else scopes.entry_client(entry, each) for each in clients
-            ]
+            found = [scopes.client(c) if everywhere else scopes.entry_client(entry, c) for c in clients]
             if not clients or (security_class == "All" and frontend not in shared.classes):
-                notes.add(
-                    "No main file gives the Frontends and classes of a downtime: check its scope", where
-                )
+                notes.add("No main file gives a downtime's Frontends and classes: check its scope", where)
         for scope in found:
             table = {"scope": scope, "start": start, "until": until, "reason": reason.strip()}
             yield {key: value for key, value in table.items() if value}

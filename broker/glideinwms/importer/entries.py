@@ -9,7 +9,6 @@ from pathlib import Path
 from broker.glideinwms.importer.attrs import Attr, expand, read_attrs
 from broker.glideinwms.importer.notes import Notes
 from broker.glideinwms.importer.xml import Element
-from broker.model.scopes import NAME_PATTERN
 
 Settings = dict[tuple[str, ...], object]  # Values by their path of keys.
 
@@ -23,7 +22,7 @@ _PER_FRONTEND = {"idle": 100, "glideins": 5000, "held": 50}
 
 @dataclass(frozen=True, slots=True)
 class Globals:
-    """What the main file says about every entry."""
+    """The settings of the main XML file that apply to every entry."""
 
     num_factories: int
     loop_delay: int
@@ -33,23 +32,14 @@ class Globals:
 
 
 @dataclass(slots=True)
-class Draft:
+class NewEntry:
     name: str
     file: Path
     enabled: bool
     settings: Settings = field(default_factory=dict)
     comments: list[str] = field(default_factory=list)
-    # By the path of the table that names it: the entry's own, or a sub-entry's.
+    # By the path of the sub-entry's table, which is empty for a plain entry.
     gatekeepers: dict[tuple[str, ...], str] = field(default_factory=dict)
-
-
-def name_of(element: Element, key: str = "name") -> str:
-    name = element.text(key)
-    if not re.fullmatch(NAME_PATTERN, name) or len(name) > 128:
-        raise element.error(
-            f"has {key}={name!r}: a name is letters, digits and ._@:+-, and starts with no sign"
-        )
-    return name
 
 
 def exact_duration(seconds: int) -> str:
@@ -57,64 +47,50 @@ def exact_duration(seconds: int) -> str:
     return "".join(f"{count}{unit}" for unit, count in parts.items() if count)
 
 
-def comments_in(element: Element) -> list[str]:
-    """XML comments as they are; `comment` attributes after the name of what they are about."""
-    found = []
-    for path, each in element.walk():
-        found += each.comments
-        if text := each.values.get("comment", "").strip():
-            found.append(f"{each.values.get('name', each.tag)}: {text}" if path else text)
-    return found
-
-
-def translate(element: Element, shared: Globals, notes: Notes) -> Draft | None:
+def translate(element: Element, shared: Globals, notes: Notes) -> NewEntry | None:
     """None for an entry whose grid type is not supported."""
     is_set = element.tag == "entry_set"
-    name = name_of(element, "alias" if is_set else "name")
-    ways = element.items("entries", "entry") if is_set else [element]
-    if not ways:
+    name = element.name("alias" if is_set else "name")
+    members = element.items("entries", "entry") if is_set else [element]
+    if not members:
         raise element.error("has no <entry>")
-    enabled = _giving("enabled", element, ways[0]).flag("enabled", True)
-    types = [_giving("gridtype", way, element).get("gridtype", "condor").strip() for way in ways]
+    enabled = _holder_of("enabled", element, members[0]).flag("enabled", True)
+    types = [_holder_of("gridtype", member, element).get("gridtype", "condor").strip() for member in members]
     if foreign := next((kind for kind in types if kind not in _GRID_TYPES), None):
-        state = "ENABLED" if enabled else "Disabled"
-        notes.add(
-            f"{state} entries of grid type {foreign!r} are left out: only condor and arc are supported", name
-        )
+        which = f"{'ENABLED' if enabled else 'Disabled'} entries of grid type {foreign!r}"
+        notes.add(f"{which} are left out: only condor and arc are supported", name)
         return None
 
-    draft = Draft(name, element.file, enabled, comments=comments_in(element))
-    settings = draft.settings
+    entry = NewEntry(name, element.file, enabled, comments=element.all_comments())
+    settings = entry.settings
     if not enabled:
         settings["enabled",] = False
-    for way, kind in zip(ways, types, strict=True):
-        table = ("sub_entries", name_of(way)) if is_set else ()
-        if table in draft.gatekeepers:
-            raise way.error(f"repeats the name {name_of(way)}")
-        draft.gatekeepers[table] = way.text("gatekeeper")
-        settings[*table, "htcondor", "grid_resource"] = f"{kind} {draft.gatekeepers[table]}"
-        if is_set and not way.flag("enabled", True):
+    for member, kind in zip(members, types, strict=True):
+        table = ("sub_entries", member.name()) if is_set else ()
+        if table in entry.gatekeepers:
+            raise member.error(f"repeats the name {member.name()}")
+        entry.gatekeepers[table] = member.text("gatekeeper")
+        settings[*table, "htcondor", "grid_resource"] = f"{kind} {entry.gatekeepers[table]}"
+        if is_set and not member.flag("enabled", True):
             settings[*table, "enabled"] = False
             notes.add("Disabled sub-entries get no pilots; the factory submits to them regardless", name)
     if is_set:
-        if (
-            algorithm := element.child("config/entry_selection").get("algorithm_name", "Default")
-        ) != "Default":
+        algorithm = element.child("config/entry_selection").get("algorithm_name", "Default")
+        if algorithm != "Default":
             raise element.error(f"has algorithm_name={algorithm!r}: the factory knows only Default")
         settings["selection",] = "glideinwms"
         notes.add('Entry sets keep selection = "glideinwms"; "depth-fill" fills them better', name)
 
-    settings |= (
-        _limits(element, shared) | _submit(element, name, notes) | _startup(element, ways, name, notes)
-    )
-    settings |= _attributes(element, ways[0], shared) | _admission(element, shared, name, notes)
+    settings |= _limits(element, shared) | _submit(element, name, notes)
+    settings |= _startup(element, members, name, notes) | _attributes(element, members[0], shared)
+    settings |= _allowed_clients(element, shared, name, notes)
     if any(value == 0 for path, value in settings.items() if "limits" in path[0]) and enabled:
         notes.add("A limit is 0 (perhaps after division by num_factories), which blocks submission", name)
-    notes.add_unasked(element, "entry/", name)
-    return draft
+    notes.add_unread(element, "entry/", name)
+    return entry
 
 
-def _giving(name: str, first: Element, second: Element) -> Element:
+def _holder_of(name: str, first: Element, second: Element) -> Element:
     return first if name in first.values else second
 
 
@@ -125,7 +101,7 @@ def _limits(element: Element, shared: Globals) -> Settings:
         (("limits",), max_jobs.child("per_entry"), _PER_ENTRY),
         (("client_limits",), max_jobs.child("default_per_frontend"), _PER_FRONTEND),
         *(
-            (("clients", name_of(each), "limits"), each, _PER_FRONTEND)
+            (("clients", each.name(), "limits"), each, _PER_FRONTEND)
             for each in max_jobs.items("per_frontends", "per_frontend")
         ),
     ]
@@ -136,9 +112,8 @@ def _limits(element: Element, shared: Globals) -> Settings:
     }
     per_cycle = element.child("config/submit").number("max_per_cycle", 100)
     settings["limits", "max_per_minute"] = math.ceil(per_cycle * 60 / shared.loop_delay)
-    settings["idle_lifetime",] = exact_duration(
-        element.child("config/stale_age").number("idle", 604800, least=1)
-    )
+    stale_age = element.child("config/stale_age").number("idle", 604800, least=1)
+    settings["idle_lifetime",] = exact_duration(stale_age)
     return settings
 
 
@@ -146,7 +121,7 @@ def _submit(element: Element, entry: str, notes: Notes) -> Settings:
     settings: Settings = {}
     for each in element.items("config/submit/submit_attrs", "submit_attr"):
         name, value = each.text("name"), each.get("value", "All")
-        each.get("all_grid_types")  # Condor and ARC entries get it either way.
+        each.get("all_grid_types")  # Marked as read: it makes no difference to Condor and ARC entries.
         if "$ENV(" in value.upper():
             notes.add("A submit_attr uses $ENV(), but the broker sets none of the factory's variables", entry)
         if settings.setdefault(("htcondor", "submit", name), value) != value:
@@ -154,18 +129,17 @@ def _submit(element: Element, entry: str, notes: Notes) -> Settings:
     return settings
 
 
-def _startup(element: Element, ways: Sequence[Element], name: str, notes: Notes) -> Settings:
+def _startup(element: Element, members: Sequence[Element], name: str, notes: Notes) -> Settings:
     settings: Settings = {}
     for key, default in (_TAG_DEFAULTS | {"proxy_url": ""}).items():
-        value = _giving(key, element, ways[0]).get(key).strip() or default
+        value = _holder_of(key, element, members[0]).get(key).strip() or default
         if value:
             settings[*STARTUP, key] = value
-        if any(way.get(key, value).strip() not in (value, "") for way in ways):
+        if any(member.get(key, value).strip() not in (value, "") for member in members):
             notes.add(f"A sub-entry's own {key} is not carried over: the factory goes by the set's", name)
     settings[*STARTUP, "slots_layout"] = element.child("config/submit").get("slots_layout", "fixed")
-    settings[*STARTUP, "require_voms"] = element.child("config/restrictions").flag(
-        "require_voms_proxy", False
-    )
+    restrictions = element.child("config/restrictions")
+    settings[*STARTUP, "require_voms"] = restrictions.flag("require_voms_proxy", False)
     if files := [_file(each, name, notes) for each in element.items("files", "file")]:
         settings[*STARTUP, "files"] = files
     return settings
@@ -202,7 +176,7 @@ def _attributes(element: Element, first: Element, shared: Globals) -> Settings:
     for name, attr in attrs.items():
         settings["attributes", name] = attr.value
         settings[*STARTUP, "flags", name] = attr.flags
-    if rsl := _giving("rsl", element, first).get("rsl"):
+    if rsl := _holder_of("rsl", element, first).get("rsl"):
         settings["attributes", "GLIDEIN_GlobusRSL"] = rsl
 
     # The shape is for accounting and matching: `request = false` keeps it out of the submission.
@@ -220,7 +194,7 @@ def _attributes(element: Element, first: Element, shared: Globals) -> Settings:
 
 
 def clients_of(frontend: str, security_class: str, shared: Globals) -> list[str]:
-    """`All` stands for every one that the main file knows."""
+    """`All` means every Frontend, or every class, in the main file."""
     frontends = list(shared.classes) if frontend == "All" else [frontend]
     return [
         f"{name}:{each}"
@@ -229,11 +203,11 @@ def clients_of(frontend: str, security_class: str, shared: Globals) -> list[str]
     ]
 
 
-def _admission(element: Element, shared: Globals, name: str, notes: Notes) -> Settings:
+def _allowed_clients(element: Element, shared: Globals, name: str, notes: Notes) -> Settings:
     clients = []
     allowed = element.items("allow_frontends", "allow_frontend")
     for each in allowed:
-        frontend, security_class = name_of(each), each.get("security_class", "All")
+        frontend, security_class = each.name(), each.get("security_class", "All")
         if security_class == "All" and frontend not in shared.classes:
             notes.add(
                 f"No main file gives the classes of {frontend}: only {frontend}:frontend is allowed", name

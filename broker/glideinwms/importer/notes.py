@@ -1,7 +1,6 @@
 """What an import did not carry over, and why."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from broker.glideinwms.importer.xml import TEXT, Element
 
@@ -10,7 +9,7 @@ _OWN_LOGS = "the broker has its own logs, metrics and dashboard"
 _NO_PACING = "the broker makes one call for all of them, without pauses"
 _NO_EFFECT = "it has no effect on the factory's pilots either"
 
-# By the start of a path; the first that fits applies.
+# By the prefix of an XML path. The first match applies.
 _REASONS = {
     "entry/config/release/": _NO_PACING,
     "entry/config/remove/": _NO_PACING,
@@ -46,29 +45,29 @@ _REASONS = {
 }
 
 
-@dataclass(slots=True)
 class Notes:
     """Each sentence, with the entries or places that it is about."""
 
-    found: dict[str, dict[str, None]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.found: dict[str, dict[str, None]] = {}
 
     def add(self, sentence: str, about: str = "") -> None:
         self.found.setdefault(sentence, {}).update({about: None} if about else {})
 
-    def add_unasked(self, element: Element, prefix: str, about: str = "") -> None:
-        """Report every value below the element that the import never asked for."""
+    def add_unread(self, element: Element, prefix: str, about: str = "") -> None:
+        """Report every attribute in this subtree that the import did not read."""
         for path, each in element.walk(prefix):
-            unasked = each.values.keys() - each.asked - {"comment"}
+            unread = each.values.keys() - each.read - {"comment"}
             where = about or f"{each.file.name}:{each.line}"
-            if TEXT in unasked:
+            if TEXT in unread:
                 self.add("Text between tags is not carried over: the factory ignores it too", where)
-            for name in sorted(unasked - {TEXT}):
+            for name in sorted(unread - {TEXT}):
                 what = f"{path}@{name}"
                 start = next((start for start in _REASONS if what.startswith(start)), "")
                 subject = start.rstrip("/") if start.endswith("/") else what
                 reason = _REASONS.get(start, "the importer does not know it; is it misspelt or repeated?")
                 self.add(f"{subject} is not carried over: {reason}", where)
-            each.asked |= unasked
+            each.read |= unread
 
     def __iter__(self) -> Iterator[tuple[str, list[str]]]:
         return ((sentence, list(about)) for sentence, about in self.found.items())

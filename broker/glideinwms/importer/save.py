@@ -1,11 +1,11 @@
-"""Writes an import's files, so that a daemon that reloads never reads half of one."""
+"""Writes an import's files atomically, since a daemon may reload at any time."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 
 def save(files: Mapping[str, str], folder: Path) -> None:
-    """A file that is already right is not touched. None is replaced before all are on disk."""
+    """Unchanged files are not touched, and no file is replaced before all new ones are on disk."""
     partials: dict[Path, Path] = {}
     try:
         for name, text in files.items():

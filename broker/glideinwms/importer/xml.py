@@ -1,31 +1,30 @@
 """Reads factory XML, and merges its files as the factory does."""
 
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from xml.parsers import expat
 
+from broker.model.scopes import NAME_PATTERN
+
 MAX_BYTES = 64 * 1024**2
 MAX_DEPTH = 32
-TEXT = "#text"  # Among an element's values, for text between its tags.
+TEXT = "#text"  # The key in `Element.values` for text between the tags.
 
 # Lists whose items replace each other whole, and the attribute that identifies an item.
-_LIST_KEYS = {
-    "entries": "name",
-    "entry_sets": "alias",
-    "attrs": "name",
-    "frontends": "name",
-    "files": "absfname",
-}
+_LIST_KEYS = {"entry_sets": "alias", "files": "absfname"}
+_LIST_KEYS |= dict.fromkeys(("entries", "attrs", "frontends"), "name")
 
 
 class BadInput(Exception):
-    """The text names the file and, where there is one, the line."""
+    """The message names the file and, if known, the line."""
 
 
 @dataclass(slots=True, eq=False)
 class Element:
-    """Remembers what was asked of it, so that whatever was not can be reported."""
+    """Records which attributes were read, so that the import can report the others."""
 
     tag: str
     file: Path
@@ -33,13 +32,13 @@ class Element:
     values: dict[str, str] = field(default_factory=dict)
     children: list["Element"] = field(default_factory=list)
     comments: list[str] = field(default_factory=list)
-    asked: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)
 
     def error(self, problem: str) -> BadInput:
         return BadInput(f"{self.file}:{self.line}: <{self.tag}> {problem}")
 
     def get(self, name: str, default: str = "") -> str:
-        self.asked.add(name)
+        self.read.add(name)
         return self.values.get(name, default)
 
     def text(self, name: str) -> str:
@@ -55,15 +54,20 @@ class Element:
 
     def number(self, name: str, default: int, least: int = 0) -> int:
         value = self.get(name, str(default))
-        try:
+        with suppress(ValueError):
             if least <= int(value) <= 10**12:
                 return int(value)
-        except ValueError:
-            pass
         raise self.error(f"has {name}={value[:40]!r}: write a whole number from {least} to 10^12")
 
+    def name(self, key: str = "name") -> str:
+        """An attribute that becomes a name in the broker's configuration."""
+        name = self.text(key)
+        if not re.fullmatch(NAME_PATTERN, name) or len(name) > 128:
+            raise self.error(f"has {key}={name!r}: a name is letters, digits and ._@:+-, with no sign first")
+        return name
+
     def child(self, path: str) -> "Element":
-        """An empty one where there is none. Of two with one tag, the factory keeps the last."""
+        """The last child with each tag, as in the factory; an empty element if there is none."""
         found = self
         for tag in path.split("/"):
             last = next((child for child in reversed(found.children) if child.tag == tag), None)
@@ -77,6 +81,15 @@ class Element:
         yield path, self
         for child in self.children:
             yield from child.walk(f"{path}{child.tag}/")
+
+    def all_comments(self) -> list[str]:
+        """The XML comments in this subtree, and each `comment` attribute after its element's name."""
+        found = []
+        for path, each in self.walk():
+            found += each.comments
+            if text := each.values.get("comment", "").strip():
+                found.append(f"{each.values.get('name', each.tag)}: {text}" if path else text)
+        return found
 
 
 def read_factory(paths: Sequence[Path]) -> tuple[Element, list[Element]]:

@@ -1,4 +1,4 @@
-"""Turns the Frontends' ads into requests. An ad that cannot be used becomes a notice, and costs no other."""
+"""Turns the Frontends' ads into requests. An unusable ad becomes a notice and affects no other ad."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from broker.glideinwms.frontend.credentials import brought_by, proxies_of
+from broker.glideinwms.frontend.credentials import credentials_of, proxies_of
 from broker.glideinwms.frontend.keys import Key
 from broker.glideinwms.frontend.rules import Rules
-from broker.glideinwms.frontend.senders import Ad, Doorman, Rejected, Sender, text
-from broker.glideinwms.orders import PARAM, WEB_OPTIONS, Order
+from broker.glideinwms.frontend.senders import Ad, Authenticator, Rejected, Sender, text
+from broker.glideinwms.params import PARAM, WEB_OPTIONS, FrontendParams
 from broker.model.requests import Notice, Removal, Request
 from broker.model.units import format_duration
 
 MAX_NOTICES = 1000
 _ONE_CYCLE_SECONDS = 2  # The ads of one cycle arrive together.
-_MOST = 10**9
+_MAX_COUNT = 10**9
 _REMOVALS = {"WAIT": Removal.UNSENT, "IDLE": Removal.IDLE, "ALL": Removal.RUNNING}
 
 
@@ -27,18 +27,18 @@ class _Accepted(NamedTuple):
 
 
 @dataclass(slots=True)
-class Inbox:
-    """One reading of the collector."""
+class RequestReader:
+    """Collects the requests, notices and credential files of one query of the collector."""
 
     rules: Rules
-    doorman: Doorman
+    authenticator: Authenticator
     keys: Sequence[Key]
     now: float
     notices: list[Notice] = field(default_factory=list)
-    contents: dict[Path, bytes] = field(default_factory=dict, repr=False)  # Of the credentials' files.
+    contents: dict[Path, bytes] = field(default_factory=dict, repr=False)
 
-    def take_globals(self, ads: Iterable[Ad]) -> None:
-        for ad in sorted(ads, key=_heard):
+    def read_globals(self, ads: Iterable[Ad]) -> None:
+        for ad in sorted(ads, key=_last_heard):
             try:
                 self.contents |= proxies_of(self._sender(ad))
             except ValueError as error:
@@ -46,7 +46,7 @@ class Inbox:
 
     def requests(self, ads: Iterable[Ad]) -> list[Request]:
         groups: dict[tuple[str, str, str], list[_Accepted]] = defaultdict(list)
-        for ad in sorted(ads, key=_heard):
+        for ad in sorted(ads, key=_last_heard):
             entry, client = str(ad.get("ReqGlidein")).removesuffix(f"@{self.rules.name}"), None
             try:
                 sender = self._sender(ad)
@@ -58,73 +58,72 @@ class Inbox:
                 self._reject(ad, error, client, entry if entry in self.rules.entries else None)
         current = [each for group in groups.values() for each in _of_the_last_cycle(group)]
         requests = {}
-        for each in sorted(current, key=lambda each: _heard(each.sender.ad)):
+        for each in sorted(current, key=lambda each: _last_heard(each.sender.ad)):
             requests[each.request.key] = each.request
             self.contents |= each.contents
         return [requests[key] for key in sorted(requests)]
 
     def _sender(self, ad: Ad) -> Sender:
-        if self.now - _heard(ad) > self.rules.max_age:
+        if self.now - _last_heard(ad) > self.rules.max_age:
             raise Rejected(f"it is stale: it was not renewed within {format_duration(self.rules.max_age)}")
-        return self.doorman.admit(ad, self.rules.factory, self.keys)
+        return self.authenticator.authenticate(ad, self.rules.factory, self.keys)
 
     def _accept(self, sender: Sender, client: str, entry: str) -> _Accepted:
         ad, rules = sender.ad, self.rules
-        if (door := rules.entries.get(entry)) is None:
+        if (allowed := rules.entries.get(entry)) is None:
             raise Rejected(f"no entry {entry[:80]!r} is offered to Frontends")
-        if door.allowed_clients is not None and client not in door.allowed_clients:
+        if allowed.allowed_clients is not None and client not in allowed.allowed_clients:
             raise Rejected(f"{client} is not in the entry's allowed_clients")
-        brought = brought_by(sender, entry, door.auth_method, self.contents)
-        order = Order(
+        credentials = credentials_of(sender, entry, allowed.auth_method, self.contents)
+        params = FrontendParams(
             sender.client_name,
-            brought.id,
+            credentials.id,
             web={name: text(ad, name) for name in WEB_OPTIONS},
             params={name[len(PARAM) :]: str(ad[name]) for name in sorted(ad) if name.startswith(PARAM)},
             idle_lifetime=_count(ad, "ReqIdleLifetime", 0),
-            project_id=brought.project_id,
-            files=tuple(dict.fromkeys(brought.payload)),
+            project_id=credentials.project_id,
+            files=tuple(dict.fromkeys(credentials.payload)),
         )
         request = Request(
             rules.source,
-            f"{client}/{entry}/{order.tag}",
+            f"{client}/{entry}/{params.tag}",
             client,
             entry,
             idle=_count(ad, "ReqIdleGlideins"),
             total=_count(ad, "ReqMaxGlideins", ad.get("ReqMaxRunningGlideins")),
-            expires=_heard(ad) + rules.max_age,
-            removal=min(_REMOVALS.get(str(ad.get("ReqRemoveExcess")), Removal.NONE), rules.most_removal),
+            expires=_last_heard(ad) + rules.max_age,
+            removal=min(_REMOVALS.get(str(ad.get("ReqRemoveExcess")), Removal.NONE), rules.max_removal),
             margin=_count(ad, "ReqRemoveExcessMargin", 0),
-            tag=order.tag,
-            scitoken_file=brought.scitoken,
-            proxy_file=brought.proxy,
-            parameters=order.parameters,
+            tag=params.tag,
+            scitoken_file=credentials.scitoken,
+            proxy_file=credentials.proxy,
+            parameters=params.parameters,
         )
-        return _Accepted(request, sender, brought.contents)
+        return _Accepted(request, sender, credentials.contents)
 
     def _reject(self, ad: Ad, why: ValueError, client: str | None = None, entry: str | None = None) -> None:
         if len(self.notices) < MAX_NOTICES:
-            self.notices.append(
-                Notice(f"the ad {str(ad.get('Name'))[:200]!r} is rejected: {why}", client, entry)
-            )
+            name = str(ad.get("Name"))[:200]
+            self.notices.append(Notice(f"the ad {name!r} is rejected: {why}", client, entry))
 
 
-def _heard(ad: Ad) -> int:
-    """The collector's stamp."""
+def _last_heard(ad: Ad) -> int:
+    """When the collector last received the ad."""
     return heard if isinstance(heard := ad.get("LastHeardFrom"), int) else 0
 
 
 def _count(ad: Ad, name: str, default: object = None) -> int:
     value = str(ad.get(name, default))
-    if not (value.isdecimal() and len(value) <= 10 and int(value) <= _MOST):
-        raise Rejected(f"its {name} must be a whole number from 0 to {_MOST}")
+    if not (value.isdecimal() and len(value) <= 10 and int(value) <= _MAX_COUNT):
+        raise Rejected(f"its {name} must be a whole number from 0 to {_MAX_COUNT}")
     return int(value)
 
 
 def _of_the_last_cycle(group: Sequence[_Accepted]) -> list[_Accepted]:
-    """A Frontend leaves the ad of a credential that it has given up. It must not add to the new one's."""
+    """Drops the ads that a Frontend left behind for replaced credentials, which must not add to demand."""
     return [
         each
         for each in group
         if each.sender.session == group[-1].sender.session
-        or _heard(group[-1].sender.ad) - _heard(each.sender.ad) <= _ONE_CYCLE_SECONDS
+        or _last_heard(group[-1].sender.ad) - _last_heard(each.sender.ad) <= _ONE_CYCLE_SECONDS
     ]
