@@ -1,4 +1,4 @@
-"""Answers one question about the jobs of either source."""
+"""Makes a report from the broker's pilots or from a sacct file."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -6,55 +6,52 @@ from datetime import date
 from decimal import Decimal
 from typing import Literal
 
+from broker.accounting.histograms import Histograms
 from broker.accounting.jobs import Job
 from broker.accounting.sacct.reader import SacctFile
 from broker.accounting.sheets import Sheet, failure_sheet, sizing_sheet, use_sheet
 from broker.accounting.sizing import right_size
-from broker.accounting.spread import Spread
 from broker.accounting.totals import FAILURE_KEYS, add_up, count_failures
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class Options:
     kind: Literal["use", "failures", "sizing"] = "use"
-    by: list[str] | None = None  # None leaves it to the kind.
+    by: list[str] | None = None  # None means the default of this kind of report.
     since: date | None = None
     until: date | None = None
     share: Decimal = Decimal("0.95")
     plots: bool = False
 
 
-def of_pilots(jobs: Iterable[Job], question: Question) -> Sheet:
-    return _answer(jobs, question, "pilots", None)
-
-
-def of_sacct(file: SacctFile, question: Question) -> Sheet:
-    for name in question.by or ():
+def of_sacct(file: SacctFile, options: Options) -> Sheet:
+    for name in options.by or ():
         file.require(name, f"--by {name}")
-    if question.kind != "use":
+    if options.kind != "use":
         file.require("outcome", "this report")
-    if question.kind == "sizing":
+    if options.kind == "sizing":
         file.require("elapsed", "right-sizing")
     jobs: Iterable[Job] = file
-    if question.since or question.until:
+    if options.since or options.until:
         file.require("day", "a span of days")
-        first, last = question.since or date.min, question.until or date.max
+        first, last = options.since or date.min, options.until or date.max
         jobs = (job for job in file if job.day and first <= job.day <= last)
-    sheet = _answer(jobs, question, "jobs", file)
+    sheet = of_jobs(jobs, options, file)
     return replace(sheet, summary=sheet.summary | {"steps": file.steps}, notes=file.notes + sheet.notes)
 
 
-def _answer(jobs: Iterable[Job], question: Question, noun: str, file: SacctFile | None) -> Sheet:
-    spread = Spread()
-    if question.plots:
-        jobs = spread.watch(jobs)
-    if question.kind == "failures":
-        by = [*question.by, "message"] if question.by else FAILURE_KEYS
+def of_jobs(jobs: Iterable[Job], options: Options, file: SacctFile | None = None) -> Sheet:
+    """Without `file`, the jobs are the broker's pilots."""
+    histograms, noun = Histograms(), "jobs" if file else "pilots"
+    if options.plots:
+        jobs = histograms.count(jobs)
+    if options.kind == "failures":
+        by = [*options.by, "message"] if options.by else FAILURE_KEYS
         sheet = failure_sheet(count_failures(jobs, by), by)
-    elif question.kind == "sizing" and file:
-        sizings = right_size(jobs, file.peaks, question.share, question.by or ())
-        sheet = sizing_sheet(sizings, question.by or (), question.share, file.currency)
+    elif options.kind == "sizing" and file:
+        sizings = right_size(jobs, file.peaks, options.share, options.by or ())
+        sheet = sizing_sheet(sizings, options.by or (), options.share, file.currency)
     else:
-        by = question.by or (["entry"] if file is None or file.has("entry") else [])
+        by = options.by or (["entry"] if file is None or file.has("entry") else [])
         sheet = use_sheet(add_up(jobs, by), noun, has_outcomes=file is None or file.has("outcome"))
-    return replace(sheet, plots=spread.draw(noun)) if question.plots else sheet
+    return replace(sheet, plots=histograms.draw(noun)) if options.plots else sheet

@@ -1,4 +1,4 @@
-"""Each report as data for programs and as cells for people. The formats only lay these out."""
+"""The result of each kind of report, and its output as a table, JSON, CSV or HTML."""
 
 import csv
 import json
@@ -24,7 +24,7 @@ class Sheet:
     keys: Sequence[str]  # The fields that name a row.
     blank: Record  # Has every other field of a row, so that an empty report has a header too.
     rows: list[Record]
-    figures: Mapping[str, Callable[[Record], str]]  # By heading: how people see a row.
+    figures: Mapping[str, Callable[[Record], str]]  # By the table's heading: formats one cell of a row.
     summary: Record = field(default_factory=dict)  # The top level of the JSON.
     total: Record | None = None
     notes: list[str] = field(default_factory=list)
@@ -34,38 +34,38 @@ class Sheet:
     def text_columns(self) -> int:
         return len(self.keys) or 1
 
-    @property
-    def headings(self) -> list[str]:
-        return [*(self.keys or [""]), *self.figures]
-
-    def cells(self) -> list[list[str]]:
-        named = [([_short(row[key] or UNKNOWN) for key in self.keys] or ["all"], row) for row in self.rows]
+    def table(self) -> list[list[str]]:
+        """The headings, then the formatted rows."""
+        named = [
+            ([_truncated(row[key] or UNKNOWN) for key in self.keys] or ["all"], row) for row in self.rows
+        ]
         if self.total is not None and (self.keys or not named):
             named.append((["total", *[""] * (len(self.keys) - 1)], self.total))
-        return [[*names, *(show(row) for show in self.figures.values())] for names, row in named]
+        body = [[*names, *(show(row) for show in self.figures.values())] for names, row in named]
+        return [[*(self.keys or [""]), *self.figures], *body]
 
     def json(self) -> str:
         data = {**self.summary, "by": list(self.keys), "groups": self.rows, "notes": self.notes}
-        # A double holds fifteen digits, so an amount is printed as it is.
+        # A double holds fifteen digits, enough to print an amount exactly.
         return json.dumps(data, indent=2, default=float)
 
-    def page(self, source: str) -> str:
+    def page(self, origin: str) -> str:
         return page(
-            self.title, source, self.plots, self.headings, self.cells(), self.notes, self.text_columns
+            self.title, origin, self.plots, self.table(), notes=self.notes, text_columns=len(self.keys)
         )
 
     def write_csv(self, stream: TextIO) -> None:
         writer = csv.DictWriter(stream, [*self.keys, *self.blank], lineterminator="\n")
         writer.writeheader()
-        writer.writerows({name: _inert(value) for name, value in row.items()} for row in self.rows)
+        writer.writerows({name: _escaped(value) for name, value in row.items()} for row in self.rows)
 
 
-def _short(name: str) -> str:
+def _truncated(name: str) -> str:
     """A large job's list of nodes would fill the screen."""
     return name if len(name) <= 120 else f"{name[:117]}..."
 
 
-def _inert(value: object) -> object:
+def _escaped(value: object) -> object:
     """A spreadsheet would run text that starts like a formula, and a terminal would obey an escape."""
     if not isinstance(value, str):
         return value
@@ -80,35 +80,31 @@ def use_sheet(use: Use, noun: str, has_outcomes: bool = True) -> Sheet:
 
     currencies = use.currencies
     total = record(use.total, currencies[0] if len(currencies) == 1 else "")
-    rows = [_named(use.by, key) | record(use.groups[key], key[-1]) for key in sorted(use.groups, key=_order)]
-    faults = [
-        {"step": step, "cluster": cluster or None, "jobs": count}
-        for (step, cluster), count in sorted(use.faults.items())
+    rows = [
+        _key_fields(use.by, key) | record(use.groups[key], key[-1])
+        for key in sorted(use.groups, key=_sort_key)
     ]
-    notes = [
-        f"Unpriced: {step} for {count:,} of the {noun} on {cluster}."
-        for (step, cluster), count in sorted(use.faults.items())
-        if cluster
-    ]
-    if 0 < (counted := use.total.with_cpu_seconds) < total["jobs"]:
-        notes.append(
-            f"Core hours leave out {total['jobs'] - counted:,} of the {noun}: cpus or time run unknown."
-        )
+    faults, notes = [], []
+    for (step, cluster), count in sorted(use.faults.items()):
+        faults.append({"step": step, "cluster": cluster or None, "jobs": count})
+        if cluster:
+            notes.append(f"Unpriced: {step} for {count:,} of the {noun} on {cluster}.")
+    if 0 < (left_out := total["jobs"] - use.total.with_cpu_seconds) < total["jobs"]:
+        notes.append(f"Core hours leave out {left_out:,} of the {noun}: cpus or time run unknown.")
     if len(currencies) > 1:
         notes.append(f"Costs are in {' and '.join(currencies)}, so they have no total.")
     figures = {
-        noun: _shown("jobs", "{:,}".format),
-        "core hours": _shown("core_hours", "{:,.1f}".format),
-        "reserved": _cost("cost_reserved"),
-        "used": _cost("cost_used"),
-        "mean wait": _shown("mean_wait_seconds", format_duration),
-        "failed": _shown("failed", "{:,}".format),
-        "timed out": _shown("timed_out", "{:,}".format),
-        "limit used": _shown("time_limit_used", "{:.0%}".format),
+        noun: _column("jobs"),
+        "core hours": _column("core_hours", "{:,.1f}".format),
+        "reserved": _cost_column("cost_reserved"),
+        "used": _cost_column("cost_used"),
+        "mean wait": _column("mean_wait_seconds", format_duration),
+        "failed": _column("failed"),
+        "timed out": _column("timed_out"),
+        "limit used": _column("time_limit_used", "{:.0%}".format),
     }
-    return Sheet(
-        "Use and cost", use.by, total, rows, figures, total | {"pricing_faults": faults}, total, notes
-    )
+    summary = total | {"pricing_faults": faults}
+    return Sheet("Use and cost", use.by, total, rows, figures, summary, total, notes)
 
 
 def _use_record(totals: Totals, currency: str) -> Record:
@@ -138,25 +134,28 @@ def _use_record(totals: Totals, currency: str) -> Record:
 
 
 def failure_sheet(failures: Counter[Key], by: Sequence[str]) -> Sheet:
-    worst_first = sorted(failures, key=lambda key: (-failures[key], _order(key)))
-    rows = [_named(by, key) | {"failed": failures[key]} for key in worst_first]
+    worst_first = sorted(failures, key=lambda key: (-failures[key], _sort_key(key)))
+    rows = [_key_fields(by, key) | {"failed": failures[key]} for key in worst_first]
     total = {"failed": failures.total()}
-    return Sheet("Failures", by, total, rows, {"failed": _shown("failed", "{:,}".format)}, total, total)
+    return Sheet("Failures", by, total, rows, {"failed": _column("failed")}, total, total)
 
 
 def sizing_sheet(sizings: Mapping[Key, Sizing], by: Sequence[str], share: Decimal, currency: str) -> Sheet:
-    rows = [_named(by, key) | _sizing_record(sizings[key], currency) for key in sorted(sizings, key=_order)]
+    rows = [
+        _key_fields(by, key) | _sizing_record(sizings[key], currency)
+        for key in sorted(sizings, key=_sort_key)
+    ]
     figures = {
-        "completed": _shown("completed", "{:,}".format),
+        "completed": _column("completed"),
         # To the minute, since it is copied into a configuration.
-        "walltime": _shown("walltime", lambda iso: iso.lower().replace("p", "").replace("t", "")),
-        "memory": _shown("memory_mb", "{}MB".format),
-        "covered": _shown("covered", "{:,}".format),
-        "core hours saved": _shown("core_hours_saved", "{:,.1f}".format),
-        "GB hours saved": _shown("gb_hours_saved", "{:,.1f}".format),
-        "cost saved": lambda row: _cost("cost_saved")(row) if row["covered"] else UNKNOWN,
-        "timed out": _shown("timed_out", "{:,}".format),
-        "out of memory": _shown("out_of_memory", "{:,}".format),
+        "walltime": _column("walltime", lambda iso: iso.lower().replace("p", "").replace("t", "")),
+        "memory": _column("memory_mb", "{}MB".format),
+        "covered": _column("covered"),
+        "core hours saved": _column("core_hours_saved", "{:,.1f}".format),
+        "GB hours saved": _column("gb_hours_saved", "{:,.1f}".format),
+        "cost saved": lambda row: _cost_column("cost_saved")(row) if row["covered"] else UNKNOWN,
+        "timed out": _column("timed_out"),
+        "out of memory": _column("out_of_memory"),
     }
     notes = [] if any(row["completed"] for row in rows) else ["No job has completed, so there is no shape."]
     if unmeasured := sum(row["completed"] - row["with_memory"] for row in rows):
@@ -193,26 +192,26 @@ def _duration(name: str, seconds: float | None) -> Record:
         return {name: None, f"{name}_seconds": None}
     seconds = round(seconds, 3)
     whole = int(seconds) if seconds == int(seconds) else seconds
-    # A large centre's years of cpu time are more days than a timedelta holds.
+    # A large centre's cpu time can be more days than a timedelta holds.
     days, rest = divmod(seconds, 86400)
     time = iso_duration(timedelta(seconds=round(rest, 3))).removeprefix("P")
     return {name: f"P{days:.0f}D{time if rest else ''}" if days else f"P{time}", f"{name}_seconds": whole}
 
 
-def _named(by: Sequence[str], key: Key) -> Record:
+def _key_fields(by: Sequence[str], key: Key) -> Record:
     values = [value.isoformat() if isinstance(value, date) else value or None for value in key]
     return dict(zip(by, values, strict=False))
 
 
-def _order(key: Key) -> list[str]:
+def _sort_key(key: Key) -> list[str]:
     return [str(value or "") for value in key]
 
 
-def _shown(name: str, show: Callable[[Any], str]) -> Callable[[Record], str]:
+def _column(name: str, show: Callable[[Any], str] = "{:,}".format) -> Callable[[Record], str]:
     return lambda row: UNKNOWN if row[name] is None else show(row[name])
 
 
-def _cost(name: str) -> Callable[[Record], str]:
+def _cost_column(name: str) -> Callable[[Record], str]:
     def show(row: Record) -> str:
         if row[name] is None:
             return "unpriced" if row.get("unpriced", 1) else UNKNOWN

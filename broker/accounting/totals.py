@@ -43,7 +43,7 @@ class Totals:
     unpriced: int = 0  # Jobs that lack either cost.
 
     def add(self, job: Job) -> bool:
-        """Says whether the job has both its costs."""
+        """Returns whether the job has both its costs."""
         outcome, wait, elapsed, limit, cpu_seconds, total_cpu_seconds, _, _, billing, price, _ = job[8:]
         self.jobs += 1
         if outcome in FAILURES:
@@ -78,7 +78,7 @@ class Totals:
         return False
 
 
-_TIMED_OUT = Outcome.TIMED_OUT  # Looking a member up takes as long as two of the sums.
+_TIMED_OUT = Outcome.TIMED_OUT  # Looking up an enum's member for each job is slow.
 
 
 @dataclass(slots=True)
@@ -90,9 +90,7 @@ class Use:
 
     @property
     def currencies(self) -> list[str]:
-        return sorted(
-            {key[-1] for key, totals in self.groups.items() if totals.with_reserved or totals.with_used}
-        )
+        return sorted({key[-1] for key, each in self.groups.items() if each.with_reserved or each.with_used})
 
     @property
     def total(self) -> Totals:
@@ -111,18 +109,17 @@ def key_maker(names: Sequence[str]) -> Callable[[Job], Key]:
 def add_up(jobs: Iterable[Job], by: Sequence[str]) -> Use:
     key_of = key_maker([*by, "currency"])
     groups: defaultdict[Key, Totals] = defaultdict(Totals)
-    lacking: defaultdict[tuple[str, bool, bool, bool, bool], int] = defaultdict(int)
+    lacking: defaultdict[tuple[str, tuple[bool, ...]], int] = defaultdict(int)
     for job in jobs:
         if not groups[key_of(job)].add(job):
-            lacking[
-                job.cluster, job.billing is None, job.limit is None, job.elapsed is None, job.price is None
-            ] += 1
+            missing = job.billing is None, job.limit is None, job.elapsed is None, job.price is None
+            lacking[job.cluster, missing] += 1
     use = Use(by, dict(groups))
-    for (cluster, *missing), count in lacking.items():
-        use.faults.update({(step, cluster): count for step in pricing_faults(*missing)})
+    for (cluster, steps), count in lacking.items():
+        use.faults.update({(step, cluster): count for step in pricing_faults(*steps)})
     return use
 
 
-def count_failures(jobs: Iterable[Job], by: Sequence[str] = FAILURE_KEYS) -> Counter[Key]:
+def count_failures(jobs: Iterable[Job], by: Sequence[str]) -> Counter[Key]:
     key_of = key_maker(by)
     return Counter(key_of(job) for job in jobs if job.outcome in FAILURES)

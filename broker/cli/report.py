@@ -91,7 +91,7 @@ def report(
         fail("--since is after --until.", BAD_USAGE)
     if html and sacct and html.resolve() == sacct.resolve():
         fail("--html would overwrite the file of --sacct.", BAD_USAGE)
-    question = reports.Question(
+    options = reports.Options(
         kind="failures" if failures else "sizing" if right_size else "use",
         by=_groupings(by),
         since=since and since.date(),
@@ -105,7 +105,7 @@ def report(
     if sacct is None:
         settings = load(config)
         source = f"The pilots of {settings.broker.name}"
-        sheet = reports.of_pilots(_history(settings, question.since, question.until), question)
+        sheet = reports.of_jobs(_history(settings, options.since, options.until), options)
     else:
         pricing = load(config).pricing if config != DEFAULT_CONFIG or config.exists() else None
         source = "Standard input" if str(sacct) == "-" else str(sacct)
@@ -119,7 +119,7 @@ def report(
                     cluster=cluster,
                     memory=right_size,
                 )
-                sheet = reports.of_sacct(file, question)
+                sheet = reports.of_sacct(file, options)
         except SacctError as error:
             fail(f"{source}: {error}.")
 
@@ -157,7 +157,7 @@ def _share(text: str) -> Decimal:
 
 
 def _history(config: "Config", since: date | None, until: date | None) -> Iterator["Job"]:
-    from broker.accounting.pilots import as_job
+    from broker.accounting.jobs import as_job
     from broker.store.database import StoreError, locate
     from broker.store.history import read_pilots
 
@@ -197,7 +197,7 @@ def _with_progress(file: TextIO) -> Iterable[list[str]]:
 
 def _print_table(sheet: "Sheet") -> None:
     """Not fitted to the terminal, which would break figures in two."""
-    rows = [list(map(safe, row)) for row in (sheet.headings, *sheet.cells())]
+    rows = [list(map(safe, row)) for row in sheet.table()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligns = ["<" if at < sheet.text_columns else ">" for at in range(len(widths))]
     say(sheet.title)

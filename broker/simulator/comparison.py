@@ -39,4 +39,4 @@ def page(subtitle: str, results: Mapping[str, Result]) -> str:
         plots.lines(title, hours, {name: r.series[key] for name, r in results.items()}, "hours", "pilots")
         for key, title in _PLOTTED.items()
     ]
-    return plots.page("Simulation", subtitle, drawn, ["", *results], rows(results))
+    return plots.page("Simulation", subtitle, drawn, [["", *results], *rows(results)])

@@ -11,8 +11,7 @@ from broker.config.errors import ConfigError
 from broker.config.glideinwms import Factory, Frontend
 from broker.glideinwms.frontend import pickles
 from broker.glideinwms.frontend.keys import keys_in
-from broker.glideinwms.frontend.requests import RequestReader
-from broker.glideinwms.frontend.rules import EntryRules, Rules
+from broker.glideinwms.frontend.requests import EntryRules, RequestReader, Rules
 from broker.glideinwms.frontend.senders import Authenticator
 from broker.glideinwms.params import params_of
 from broker.model.requests import Removal

@@ -4,8 +4,7 @@ import re
 from datetime import UTC, datetime
 from typing import Any
 
-from broker.accounting.jobs import pricing_faults
-from broker.accounting.pilots import as_job
+from broker.accounting.jobs import as_job, pricing_faults
 from broker.model.records import Pilot
 from broker.policy import prices
 
@@ -22,7 +21,7 @@ _LONGEST_KEYWORD = 1024  # A term over 32 kB would get its whole document refuse
 
 
 def template(index: str) -> dict[str, Any]:
-    """Without it, the server would guess: costs would keep seven digits, and names could not be grouped."""
+    """With guessed types, costs would keep only seven digits, and names could not be grouped."""
     properties = {
         name: {"type": kind, "ignore_above": _LONGEST_KEYWORD} if kind == "keyword" else {"type": kind}
         for kind, names in _TYPES.items()
@@ -39,18 +38,17 @@ def document_id(broker: str, pilot: Pilot) -> str:
 
 
 def document(broker: str, pilot: Pilot) -> dict[str, Any]:
-    """Of a pilot that has ended. What is not known is left out."""
+    """The document of an ended pilot, without the fields that are not known."""
     assert pilot.ending and pilot.ending.ended is not None
     job, terms = as_job(pilot, pilot.ending.ended), pilot.terms
     fields = {
         "broker": broker,
         **{name: getattr(pilot.place, name) for name in ("backend", "entry", "sub_entry", "client")},
+        **{name: getattr(job, name) for name in ("node", "outcome", "message", "account", "cluster")},
+        **{name: getattr(job, name) for name in ("billing", "price", "currency")},
         "batch": pilot.batch,
         "job_id": pilot.job_id,
-        "node": job.node,
-        "outcome": job.outcome,
         "exit_code": pilot.ending.exit_code,
-        "message": job.message,
         "submitted": _time(pilot.submitted),
         "started": _time(pilot.started),
         "ended": _time(pilot.ending.ended),
@@ -60,12 +58,7 @@ def document(broker: str, pilot: Pilot) -> dict[str, Any]:
         "cpus": terms.cpus,
         "gpus": terms.gpus,
         "memory_bytes": terms.memory,
-        "billing": job.billing,
-        "account": job.account,
         "account_pricing": terms.tier,
-        "cluster": job.cluster,
-        "price": job.price,
-        "currency": job.currency,
         "ingest_status": pricing_faults(
             job.billing is None, job.limit is None, job.elapsed is None, job.price is None
         ),
@@ -79,7 +72,5 @@ def document(broker: str, pilot: Pilot) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value not in (None, "", [])}
 
 
-def _time(seconds: float | None) -> str | None:
-    return (
-        None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
-    )
+def _time(unix: float | None) -> str | None:
+    return None if unix is None else datetime.fromtimestamp(unix, UTC).isoformat(timespec="milliseconds")

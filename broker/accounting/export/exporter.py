@@ -1,4 +1,4 @@
-"""Follows the database, not the engine, so that no server can hold up a submission."""
+"""Exports from the database, not from the engine, so that a slow server cannot delay a submission."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from broker.store.store import Store
 log = structlog.get_logger()
 
 BULK = 500
-# With this many set aside, the fault is the index's and not the pilots', so the cursor waits for a cure.
+# With this many refused pilots the index is at fault, so the export waits until they are accepted.
 MOST_REFUSED = 1000
 LONGEST_PAUSE = 300.0
 
@@ -47,23 +47,22 @@ class Exporter:
         self._retry_at = 0.0
 
     async def run(self) -> None:
-        failures, told = 0, ""
+        failures, logged = 0, ""
         while True:
             try:
                 await self.catch_up()
             except Exception as error:  # Nothing may end the export while the daemon runs.
                 # The server may come back empty, so it is given the template again.
                 failures, self._has_template = failures + 1, False
-                if str(error) != told:
-                    foreseen = isinstance(error, server.ExportError | StoreError)
-                    log.warning(
-                        "export failed; it will be tried again", error=str(error), exc_info=not foreseen
-                    )
-                told = str(error)
+                if str(error) != logged:
+                    expected = isinstance(error, server.ExportError | StoreError)
+                    text = "export failed; it will be tried again"
+                    log.warning(text, error=str(error), exc_info=not expected)
+                logged = str(error)
             else:
                 if failures:
                     log.info("export works again")
-                failures, told = 0, ""
+                failures, logged = 0, ""
             await asyncio.sleep(self._settings.interval * 2 ** min(failures, 3))
 
     async def catch_up(self) -> None:
@@ -88,15 +87,10 @@ class Exporter:
         refused = await server.send(self._settings, self._broker, pilots) if pilots else {}
         earlier = set(cursor.refused) - {pilot.id for pilot in pilots}
         cursor = cursor._replace(refused=tuple(sorted(earlier | refused.keys())))
-        await self._store.write(
-            partial(history.write_cursor, destination=self._settings.destination, cursor=cursor)
-        )
+        destination = self._settings.destination
+        await self._store.write(partial(history.write_cursor, destination=destination, cursor=cursor))
         if refused:
             pilot, reason = next(iter(refused.items()))
-            log.warning(
-                "export refused pilots; they will be sent again",
-                count=len(refused),
-                pilot=pilot,
-                reason=reason,
-            )
+            text = "export refused pilots; they will be sent again"
+            log.warning(text, count=len(refused), pilot=pilot, reason=reason)
         return cursor

@@ -61,15 +61,9 @@ def _credentials(settings: ExportSettings) -> tuple[dict[str, str], ssl.SSLConte
 async def _call(settings: ExportSettings, method: str, path: str, content_type: str, body: bytes) -> bytes:
     try:
         headers, tls = await asyncio.to_thread(_credentials, settings)
+        headers["Content-Type"], url = content_type, f"{settings.url}/{path}"
         async with aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT) as session:
-            response = await session.request(
-                method,
-                f"{settings.url}/{path}",
-                data=body,
-                headers={"Content-Type": content_type},
-                ssl=tls,
-                allow_redirects=False,
-            )
+            response = await session.request(method, url, data=body, ssl=tls, allow_redirects=False)
             reply = await response.read()
     except (aiohttp.ClientError, OSError) as error:
         raise ExportError(str(error) or "the server did not answer in time") from None
@@ -79,7 +73,7 @@ async def _call(settings: ExportSettings, method: str, path: str, content_type: 
 
 
 def _reason(reply: bytes) -> str:
-    """Only the server's own account of an error: a proxy's page may repeat the request's headers."""
+    """Quotes only the server's JSON error, since a proxy's error page may repeat the password."""
     try:
         return f": {json.loads(reply)['error']['reason']}"[:300]
     except (ValueError, LookupError, TypeError):

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from operator import methodcaller
 
 from broker.accounting.sacct.values import FREE_TEXT, JOB_ID, PARSERS
@@ -13,8 +14,7 @@ _SPELLING = {name.lower(): name for name in (*PARSERS, *FREE_TEXT)}
 _NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _FIRST_GAP = re.compile(r'\s*"?[A-Za-z]\w*"?(\W+?)"?(?:[A-Za-z]|$)', re.ASCII)
 _DASHES = re.compile(r"-+(?: -+)*\s*")
-_WHOLE_OR_CUT_ID = re.compile(rf"{JOB_ID}|\d\S*\+", re.ASCII).fullmatch
-_DESCRIBE = "name its columns with --columns JobID,Elapsed,... and, unless it is |, its --delimiter"
+WHOLE_OR_CUT_ID = re.compile(rf"{JOB_ID}|\d\S*\+", re.ASCII).fullmatch
 
 
 class SacctError(Exception):
@@ -26,14 +26,14 @@ class Layout:
     columns: list[str]  # A delimiter at the end of each row makes a last one with no name.
     split: Callable[[str], list[str]]
     delimiter: str | None = None  # None where blanks divide the cells.
-    heading: Sequence[str] = ()  # The header's lines, which come again where outputs were joined.
+    heading: Sequence[str] = ()  # The header's lines, which repeat in concatenated outputs.
 
 
 def find_layout(
     lines: Iterator[str], delimiter: str | None, columns: Sequence[str] | None
 ) -> tuple[Layout, int, list[str]]:
-    """Also returns how many lines stand above the rows, and the lines that it read beyond them."""
-    top = [line for _, line in zip(range(LINES_ABOVE_HEADER), lines, strict=False)]
+    """The layout, the number of lines above the first row, and the lines that were read ahead."""
+    top = list(islice(lines, LINES_ABOVE_HEADER))
     if not any(map(str.strip, top)):
         raise SacctError("the file is empty")
     if any("\0" in line for line in top):
@@ -42,16 +42,14 @@ def find_layout(
         layout = header_layout(line, top[number + 1] if number + 1 < len(top) else "", delimiter)
         if layout is None:
             continue
-        if columns and _spelled(columns) != [name for name in layout.columns if name]:
-            raise SacctError(
-                f"line {number + 1} is a header that differs from --columns: leave --columns out"
-            )
+        if columns and _canonical(columns) != [name for name in layout.columns if name]:
+            raise SacctError(f"line {number + 1} is a header that differs from --columns: leave that out")
         if any(_is_row(layout, earlier) for earlier in top[:number]):
             break  # The header is out of place, and the rows above it must not be lost.
         above = number + len(layout.heading)
         return layout, above, top[above:]
     else:
-        layout = _described(top, delimiter, columns)
+        layout = _from_options(top, delimiter, columns)
     return layout, 0, top
 
 
@@ -60,7 +58,7 @@ def header_layout(line: str, below: str, delimiter: str | None) -> Layout | None
     if _DASHES.fullmatch(below) and _are_names(line.split()) and len(line.split()) == len(below.split()):
         widths = [len(dashes) for dashes in below.split()]
         names = [_completed(name, width) for name, width in zip(line.split(), widths, strict=True)]
-        return Layout(_spelled(names), _fixed_width(widths), None, (line.strip(), below.strip()))
+        return Layout(_canonical(names), _fixed_width(widths), None, (line.strip(), below.strip()))
     if delimiter is None:
         gap = _FIRST_GAP.match(line)
         delimiter = (gap[1].strip(" ") or " ") if gap else "|"
@@ -68,7 +66,7 @@ def header_layout(line: str, below: str, delimiter: str | None) -> Layout | None
     names = [cell.strip() for cell in split(line)]
     if not _are_names([name for name in names if name]):
         return None
-    return Layout(_spelled(names), split, delimiter.strip(" ") or None, (line.strip(),))
+    return Layout(_canonical(names), split, delimiter.strip(" ") or None, (line.strip(),))
 
 
 def split_quoted(line: str, delimiter: str) -> list[str]:
@@ -79,14 +77,14 @@ def split_quoted(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
-def _described(top: list[str], delimiter: str | None, columns: Sequence[str] | None) -> Layout:
+def _from_options(top: list[str], delimiter: str | None, columns: Sequence[str] | None) -> Layout:
     if not columns:
         with_delimiter = f" with the delimiter {delimiter!r}" if delimiter else ""
         raise SacctError(
             f"no header was found{with_delimiter}: a header has only sacct's own names, such as JobID; "
-            f"if the file has none, {_DESCRIBE}"
+            "if the file has none, give --columns JobID,Elapsed,... and, unless it is |, its --delimiter"
         )
-    names = _spelled(columns)
+    names = _canonical(columns)
     delimiter = delimiter or "|"
     split = _delimited(delimiter, quoted=all(line.startswith('"') for line in top if line.strip()))
     rows = [split(line) for line in top if line.strip()]
@@ -103,7 +101,7 @@ def _described(top: list[str], delimiter: str | None, columns: Sequence[str] | N
 def _is_row(layout: Layout, line: str) -> bool:
     cells = dict(zip(layout.columns, layout.split(line), strict=False))
     # A prompt can start with a digit too, if it shows the time.
-    return len(cells) > 1 and bool(_WHOLE_OR_CUT_ID(cells.get("JobID", cells.get("JobIDRaw", ""))))
+    return len(cells) > 1 and bool(WHOLE_OR_CUT_ID(cells.get("JobID", cells.get("JobIDRaw", ""))))
 
 
 def _are_names(cells: list[str]) -> bool:
@@ -113,8 +111,8 @@ def _are_names(cells: list[str]) -> bool:
     return enough and all(map(_NAME.fullmatch, cells))
 
 
-def _spelled(names: Sequence[str]) -> list[str]:
-    """In any case and with a width, as `sacct --format` takes them."""
+def _canonical(names: Sequence[str]) -> list[str]:
+    """Canonical column names, from names as `sacct --format` takes them: in any case, with a %width."""
     bare = [name.partition("%")[0].strip() for name in names]
     return [_SPELLING.get(name.lower(), name) for name in bare]
 
@@ -151,6 +149,6 @@ def _fixed_width(widths: list[int]) -> Callable[[str], list[str]]:
 
 
 def _stops_inside_a_value(cells: Sequence[str]) -> bool:
-    """A whole value touches one edge of its column. What is left of 12:30:00 would pass for minutes."""
+    """A complete value touches one edge of its column. A cut 12:30:00 would be misread as minutes."""
     last = next(filter(str.strip, reversed(cells)), "")
     return last.startswith(" ") and last.endswith(" ")

@@ -1,4 +1,4 @@
-"""Turns rows into jobs. It works on a block's columns, since `map` is far quicker than a loop."""
+"""Turns rows into jobs, a column at a time, since `map` is far faster than a loop."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,11 +34,11 @@ _REPETITIVE = {"State", "Timelimit", "TimelimitRaw", "AllocTRES", "ReqTRES", "Re
 _REPETITIVE |= {"AllocCPUS", "NCPUS", "ReqCPUS", "NNodes", "NTasks"}
 _SIGNS_OF_A_RUN = {"NodeList", "AllocTRES", "AllocCPUS", "State", "Start", "End"}
 _NO_TRES = values.Tres()
-_remember = lru_cache(maxsize=50_000)
+_cached = lru_cache(maxsize=50_000)
 
 
 class SacctFile:
-    """Yields each job once, as the file is read. `steps`, `peaks` and `notes` are whole only after that."""
+    """Yields each job once, as the file is read. `steps`, `peaks` and `notes` are complete at the end."""
 
     def __init__(
         self,
@@ -54,11 +54,12 @@ class SacctFile:
         self._rows = Rows(lines, delimiter, columns)
         self._index = {name: at for at, name in reversed(list(enumerate(self._rows.columns)))}
         self._parsers = {
-            name: _remember(parse) if name in _REPETITIVE else parse for name, parse in values.PARSERS.items()
+            name: _cached(parse) if name in _REPETITIVE else parse for name, parse in values.PARSERS.items()
         }
+        self._run_columns = _SIGNS_OF_A_RUN & self._index.keys()
         self._pricing, self._cluster, self._memory = pricing, cluster, memory
-        self._price = _remember(self._look_up_price)
-        self._cut: Counter[str] = Counter()
+        self._price = _cached(self._look_up_price)
+        self._truncated: Counter[str] = Counter()
         self._ranges = 0
         self._repeats = Repeats()
         self._numbers: Sequence[int] = ()
@@ -114,7 +115,7 @@ class SacctFile:
             self._text("Partition"),
             accounts,
             clusters,
-            [moment and moment.date() for moment in submitted],
+            [timestamp and timestamp.date() for timestamp in submitted],
             self._messages(outcomes),
             self._text("NodeList"),
             outcomes,
@@ -132,16 +133,16 @@ class SacctFile:
         )
         jobs = map(partial(tuple.__new__, Job), fields)
         if not (self.has("day") and self.has("outcome")):
-            return jobs  # An id alone may be that of a requeued job, or have come round again.
+            return jobs  # An id alone may be that of a requeued job, or have wrapped around.
         runs = list(zip(clusters, ids, submitted, starts, strict=True))
-        return self._repeats.sift(jobs, runs, None not in outcomes)
+        return self._repeats.unique(jobs, runs, None not in outcomes)
 
     def _text(self, name: str, absent: str = "") -> list[str]:
         if name not in self._index:
             return [absent] * len(self._numbers)
         texts = list(map(str.strip, self._cells[self._index[name]]))
         if self._rows.layout.delimiter is None and name in ("User", "Partition", "Account", "Cluster"):
-            self._cut[name] += sum(map(str.endswith, texts, repeat("+")))
+            self._truncated[name] += sum(map(str.endswith, texts, repeat("+")))
         return texts
 
     def _column(self, *names: str, absent: object = None) -> list[Any]:
@@ -159,8 +160,8 @@ class SacctFile:
         try:
             return parse(text)
         except ValueError as error:
-            if isinstance(error, values.CutShort) and name not in _ESSENTIAL:
-                self._cut[name] += 1
+            if isinstance(error, values.Truncated) and name not in _ESSENTIAL:
+                self._truncated[name] += 1
                 return None
             raise bad_cell(number, name, text, error) from None
 
@@ -179,10 +180,8 @@ class SacctFile:
         return starts
 
     def _never_ran(self, at: int, outcome: Outcome | None, elapsed: float | None) -> bool:
-        """Of a row with no time run. Slurm may give a job that ends in the queue its end as its start."""
-        cells = {
-            name: self._cells[self._index[name]][at].strip() for name in _SIGNS_OF_A_RUN & self._index.keys()
-        }
+        """For a row with no elapsed time. Slurm may set Start to End for a job that ends in the queue."""
+        cells = {name: self._cells[self._index[name]][at].strip() for name in self._run_columns}
         if "NodeList" in cells:
             return cells["NodeList"].startswith("None ")  # None assigned, perhaps truncated.
         if cells.get("AllocTRES") or cells.get("AllocCPUS") == "0":
@@ -193,9 +192,7 @@ class SacctFile:
     def _cpu_seconds(self, elapsed: list[Any], cpus: list[Any]) -> list[float | None]:
         if "CPUTime" in self._index or "CPUTimeRAW" in self._index:
             return self._column("CPUTime", "CPUTimeRAW")
-        return [
-            None if time is None or n is None else time * n for time, n in zip(elapsed, cpus, strict=True)
-        ]
+        return [None if t is None or n is None else t * n for t, n in zip(elapsed, cpus, strict=True)]
 
     def _billings(self, allocated: list[Any], cpus: list[Any]) -> list[Decimal | None]:
         billings = [tres.billing for tres in allocated]
@@ -204,11 +201,11 @@ class SacctFile:
         requested = self._column("ReqTRES", absent=_NO_TRES)
         for name, column in (("AllocTRES", allocated), ("ReqTRES", requested)):
             if self._rows.layout.delimiter is None:
-                self._cut[name] += sum(tres.cut for tres in column)
+                self._truncated[name] += sum(tres.cut for tres in column)
         return list(map(_billing, allocated, requested, cpus, self._column("ReqCPUS")))
 
     def _look_up_price(self, account: str, cluster: str) -> Decimal | None:
-        # A truncated account must not pass for an unknown one, which has a price.
+        # A truncated account must not be priced as an unknown account.
         if self._pricing is None or (self._rows.layout.delimiter is None and account.endswith("+")):
             return None
         return price_of(self._pricing, tier_of(self._pricing, account), cluster)
@@ -235,13 +232,12 @@ class SacctFile:
         """What the figures leave out, and why."""
         notes = [
             f"{name} is truncated in {count} rows and is not guessed: {MAKE_PARSABLE}."
-            for name, count in self._cut.items()
+            for name, count in self._truncated.items()
             if count
         ]
         missing = [names[0] for field, names in SOURCES.items() if not self.has(field)]
-        missing += [
-            name for name in ("Start", *["MaxRSS", "ReqMem"] * self._memory) if name not in self._index
-        ]
+        also_needed = ("Start", "MaxRSS", "ReqMem") if self._memory else ("Start",)
+        missing += [name for name in also_needed if name not in self._index]
         if missing:
             notes.append(f"The file has no {', '.join(missing)}: what needs them is left empty.")
         if self._pricing is None:
@@ -251,16 +247,12 @@ class SacctFile:
                 notes.append("The file has no Cluster, so every job is unpriced: name it with --cluster.")
             if "AllocTRES" not in self._index and "ReqTRES" not in self._index:
                 notes.append("The file has no AllocTRES or ReqTRES, so each cpu is one billing unit.")
-        if self._ranges:
-            notes.append(
-                f"{self._ranges} ranges of pending tasks count as one job each: run sacct with --array."
-            )
+        if ranges := self._ranges:
+            notes.append(f"{ranges} ranges of pending tasks count as one job each: run sacct with --array.")
         if self._repeats.dropped:
             notes.append(f"{self._repeats.dropped} rows repeat a job, which counts once.")
-        if self._rows.skipped:
-            notes.append(
-                f"Skipped {self._rows.skipped} lines that are not rows, from line {self._rows.first_skipped}."
-            )
+        if skipped := self._rows.skipped:
+            notes.append(f"Skipped {skipped} lines that are not rows, from line {self._rows.first_skipped}.")
         return notes
 
 
@@ -272,7 +264,7 @@ def _waits(submitted: list[Any], starts: list[Any]) -> list[float | None]:
     ]
 
 
-@_remember
+@_cached
 def _billing(
     allocated: values.Tres, requested: values.Tres, cpus: int | None, requested_cpus: int | None
 ) -> Decimal | None:

@@ -1,4 +1,4 @@
-"""sacct lists a job in every period that it touches, so joined outputs repeat jobs."""
+"""sacct lists a job in every period that it touches, so concatenated outputs repeat jobs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -6,15 +6,17 @@ from broker.accounting.jobs import Job
 
 
 class Repeats:
-    """Lets each run of a job through once. Requeues and `--truncate` make runs with different starts."""
+    """Drops repeated runs of a job. Requeues and `--truncate` make runs with different starts."""
 
     def __init__(self) -> None:
         self.dropped = 0
         self._ended: set[int] = set()  # Hashes, so that a million jobs take little memory.
         self._live: dict[int, Job] = {}  # Held back, since a later output may have their end.
 
-    def sift(self, jobs: Iterable[Job], runs: Sequence[tuple[object, ...]], all_ended: bool) -> Iterable[Job]:
-        """`runs` names each job, with its start last."""
+    def unique(
+        self, jobs: Iterable[Job], runs: Sequence[tuple[object, ...]], all_ended: bool
+    ) -> Iterable[Job]:
+        """`runs` has a tuple that identifies each job's run. Its last item is the start time."""
         keys = set(map(hash, runs))
         if all_ended and not self._live and len(keys) == len(runs) and self._ended.isdisjoint(keys):
             self._ended |= keys
@@ -35,5 +37,5 @@ class Repeats:
                 yield job
 
     def live(self) -> Iterable[Job]:
-        """The jobs that no row has ended."""
+        """The jobs for which no row gave an end."""
         return self._live.values()

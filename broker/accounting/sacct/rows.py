@@ -1,4 +1,4 @@
-"""Cuts a file into blocks of whole rows, and mends the rows that free text has broken."""
+"""Splits a file into blocks of rows, and repairs rows whose free text has a delimiter or line break."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,7 +6,13 @@ from itertools import chain, islice, repeat
 from operator import itemgetter
 
 from broker.accounting.sacct import values
-from broker.accounting.sacct.layout import SacctError, find_layout, header_layout, split_quoted
+from broker.accounting.sacct.layout import (
+    WHOLE_OR_CUT_ID,
+    SacctError,
+    find_layout,
+    header_layout,
+    split_quoted,
+)
 
 BLOCK_LINES = 400  # Few enough to stay in the processor's cache.
 LINES_IN_ROW = 1000
@@ -39,8 +45,8 @@ class Rows:
                 yield range(self._number + 1, self._number + 1 + len(rows)), rows
                 self._number += len(rows)
             else:
-                mended = dict(self._one_by_one(iter(lines)))
-                yield list(mended), list(mended.values())
+                repaired = dict(self._one_by_one(iter(lines)))
+                yield list(repaired), list(repaired.values())
 
     def _one_by_one(self, lines: Iterator[str]) -> Iterator[tuple[int, Row]]:
         for line in lines:
@@ -49,34 +55,30 @@ class Rows:
             if len(row) != len(self.columns) or not _JOB_IDS(row[self.id_index] + "\n"):
                 if self._is_filler(line, row):
                     continue
-                row = self._mended(line, row, chain(lines, self._lines))
-                self._check_id(number, row)
+                row = self._repaired(line, row, chain(lines, self._lines))
+                try:
+                    row[self.id_index] = values.job_id(row[self.id_index].strip())
+                except ValueError as error:
+                    raise bad_cell(number, self.id_column, row[self.id_index], error) from None
             yield number, row
 
     def _is_filler(self, line: str, row: Row) -> bool:
-        if not any(map(str.strip, row)) or line.strip() in self.layout.heading:
-            return True
-        if not line.strip("-=+| "):
+        if not any(map(str.strip, row)) or line.strip() in self.layout.heading or not line.strip("-=+| "):
             return True
         if other := header_layout(line, "", self.layout.delimiter):
             if other.columns == self.columns and self.layout.delimiter:
                 return True
-            raise SacctError(
-                f"line {self._number} is a header with other columns: report each part by itself"
-            )
+            raise SacctError(f"line {self._number} is a header with other columns: report each part alone")
         starts_as_job = _JOB_IDS(re.split(r"[^\w+.:]", line.strip())[0] + "\n")
         prose = sum(map(bool, row)) == 1 or self.layout.delimiter is None or "sacct " in line
-        has_id = len(row) > self.id_index and _JOB_IDS(row[self.id_index] + "\n")
-        if prose and not starts_as_job and not has_id and not self._would_be_cut_id(row):
+        id_cell = row[self.id_index] if len(row) > self.id_index else ""
+        if prose and not starts_as_job and not WHOLE_OR_CUT_ID(id_cell):
             self.skipped += 1
             self.first_skipped = self.first_skipped or self._number
             return True
         return False
 
-    def _would_be_cut_id(self, row: Row) -> bool:
-        return len(row) > self.id_index and re.fullmatch(r"\d\S*\+", row[self.id_index]) is not None
-
-    def _mended(self, line: str, row: Row, following: Iterator[str]) -> Row:
+    def _repaired(self, line: str, row: Row, following: Iterator[str]) -> Row:
         number, width, delimiter = self._number, len(self.columns), self.layout.delimiter
         if delimiter is None:
             if len(row) != width:
@@ -89,13 +91,13 @@ class Rows:
             raise SacctError(f"line {number} is cut short: it has {len(row)} of {width} columns")
         if len(row) == width:
             return row
-        readings = self._readings(row, delimiter)
-        if len(readings) != 1:
+        found = self._interpretations(row, delimiter)
+        if len(found) != 1:
             raise SacctError(
                 f"line {number} has {len(row)} columns where {width} are expected: a value holds the "
                 f"delimiter {delimiter!r}, so run sacct with another --delimiter"
             )
-        return readings[0]
+        return found[0]
 
     def _joined(self, row: Row, following: Iterator[str]) -> Row:
         """Add the lines that belong to a row which stops in or after a column of free text."""
@@ -111,29 +113,22 @@ class Rows:
             row = [*row[:-1], f"{row[-1]}\n{more[0]}", *more[1:]]
         return row
 
-    def _readings(self, row: Row, delimiter: str) -> list[Row]:
-        """The different valid rows that come of giving the surplus cells to one column of free text."""
+    def _interpretations(self, row: Row, delimiter: str) -> list[Row]:
+        """The distinct valid rows that result from merging the surplus cells into one free-text column."""
         surplus = len(row) - len(self.columns)
         used = [(at, values.PARSERS[name]) for at, name in enumerate(self.columns) if name in values.PARSERS]
-        readings = {}
+        found = {}
         for at, name in enumerate(self.columns):
             if name in values.FREE_TEXT:
                 end = at + surplus + 1
                 reading = [*row[:at], delimiter.join(row[at:end]), *row[end:]]
                 try:
-                    readings[tuple(parse(reading[index]) for index, parse in used)] = reading
+                    found[tuple(parse(reading[index]) for index, parse in used)] = reading
                 except ValueError:
                     continue
-        return list(readings.values())
-
-    def _check_id(self, number: int, row: Row) -> None:
-        text = row[self.id_index]
-        try:
-            row[self.id_index] = values.job_id(text.strip())
-        except ValueError as error:
-            raise bad_cell(number, self.id_column, text, error) from None
+        return list(found.values())
 
 
 def bad_cell(number: int, column: str, text: str, error: ValueError) -> SacctError:
-    cause = f"is truncated: {MAKE_PARSABLE}" if isinstance(error, values.CutShort) else str(error)
+    cause = f"is truncated: {MAKE_PARSABLE}" if isinstance(error, values.Truncated) else str(error)
     return SacctError(f"line {number}: {column} {text[:60]!r} {cause}")

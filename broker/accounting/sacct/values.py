@@ -24,32 +24,32 @@ _OUTCOMES = {
 _NUMBER = re.compile(r"(\d{1,15}(?:\.\d+)?)([KM]?)", re.ASCII)
 _CPU_TIME = re.compile(r"\d\d:\d\d\.\d\d\d", re.ASCII).fullmatch
 _WHOLE_DURATION = re.compile(r"(\d+-)?\d+:\d\d(:\d\d(\.\d+)?|\.\d\d\d)", re.ASCII).fullmatch
-# Durations are too many to remember whole, but their two halves are few.
+# Lookup tables for the two halves of a duration, which are far faster than parsing.
 _TAILS = {f":{second // 60:02}:{second % 60:02}": second for second in range(3600)}
 _HEADS = {f"{hour // 24}-{hour % 24:02}".removeprefix("0-"): hour * 3600 for hour in range(24 * 400)}
 
 
-class CutShort(ValueError):
+class Truncated(ValueError):
     """Fixed-width output ends a value that does not fit with a plus sign."""
 
 
 class Tres(NamedTuple):
     billing: Decimal | None = None
     cpus: int | None = None
-    cut: bool = False  # Before its billing could be read.
+    cut: bool = False  # Truncated before its billing.
 
 
-def _whole(text: str) -> str:
+def _untruncated(text: str) -> str:
     text = text.strip()
     if text.endswith("+"):
-        raise CutShort
+        raise Truncated
     return text
 
 
 def job_id(text: str) -> str:
     if re.fullmatch(JOB_ID, text, re.ASCII):
         return text.strip()
-    _whole(text)
+    _untruncated(text)
     raise ValueError("is not a job id")
 
 
@@ -59,7 +59,7 @@ def duration(text: str) -> float | None:
     except KeyError:
         if _CPU_TIME(text):
             return int(text[:2]) * 60 + float(text[3:])
-    text = _whole(text)
+    text = _untruncated(text)
     try:
         parsed = parse_slurm_duration(text)
     except ValueError:
@@ -68,7 +68,7 @@ def duration(text: str) -> float | None:
         return None
     if ":" not in text:
         raise ValueError("is not a duration such as 1-02:03:04; a column of numbers has a name ending in Raw")
-    # What is left of 12:30:00 would pass for minutes and seconds.
+    # 12:30, cut from 12:30:00, would be misread as minutes and seconds.
     if not _WHOLE_DURATION(text):
         raise ValueError(
             "is not a whole duration such as 01:02:03: the file is cut short, or was reformatted"
@@ -80,7 +80,7 @@ def duration(text: str) -> float | None:
 def count(text: str) -> int | None:
     if text.isdecimal() and len(text) < 16:
         return int(text)
-    text = _whole(text)
+    text = _untruncated(text)
     if match := _NUMBER.fullmatch(text):
         number = Decimal(match[1]) * 1024 ** ("", "K", "M").index(match[2])
         # 1.000 is a thousand in some spreadsheets, and sacct never writes it.
@@ -96,18 +96,18 @@ def minutes(text: str) -> float | None:
     return None if number is None else number * 60
 
 
-def moment(text: str) -> datetime | None:
-    """As the file's clock showed it: sacct writes no time zone."""
+def timestamp(text: str) -> datetime | None:
+    """Naive, since sacct writes no time zone."""
     try:
         if len(text) == 19 and (parsed := datetime.fromisoformat(text)).tzinfo is None:
             return parsed
-        text = _whole(text)
+        text = _untruncated(text)
         if text.lower() in ("", "unknown", "none"):
             return None
         if text.isdecimal() and len(text) in (9, 10):
             return datetime.fromtimestamp(int(text), UTC).replace(tzinfo=None)
         return datetime.fromisoformat(text).replace(tzinfo=None)
-    except CutShort:
+    except Truncated:
         raise
     except ValueError:
         raise ValueError("is not a time such as 2026-03-01T12:00:00; unset SLURM_TIME_FORMAT") from None
@@ -120,12 +120,12 @@ def outcome(text: str) -> Outcome | None:
     word, cut = match.groups()
     states = [state for state in _OUTCOMES if (state.startswith(word) if cut else state == word)]
     if cut and len(states) != 1:
-        raise CutShort
+        raise Truncated
     return _OUTCOMES[states[0]] if states else Outcome.UNKNOWN
 
 
 def size(text: str) -> int | None:
-    text = _whole(text)
+    text = _untruncated(text)
     try:
         return parse_size(f"{text}B" if text[-1:].isdigit() else text) if text else None
     except ValueError:
@@ -134,7 +134,7 @@ def size(text: str) -> int | None:
 
 def requested_memory(text: str) -> tuple[int | None, str]:
     """Bytes, and what they are for: each cpu (c), each node (n) or the whole job (empty)."""
-    text = _whole(text)
+    text = _untruncated(text)
     per = text[-1:] if text.endswith(("c", "n", "?")) else ""
     # Zero asks for all of a node's memory, however much that is.
     return size(text.removesuffix(per)) or None, per
@@ -148,10 +148,8 @@ def tres(text: str) -> Tres:
     found = dict(item.strip().partition("=")[::2] for item in items if item)
     if not all(found.values()):
         raise ValueError("is not a TRES list such as billing=4,cpu=2")
-    billing = count(found.get("billing", ""))
-    return Tres(
-        None if billing is None else Decimal(billing), count(found.get("cpu", "")), cut and billing is None
-    )
+    billing, cpus = count(found.get("billing", "")), count(found.get("cpu", ""))
+    return Tres(None, cpus, cut) if billing is None else Tres(Decimal(billing), cpus)
 
 
 PARSERS: dict[str, Callable[[str], Any]] = {
@@ -159,7 +157,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("User", "Partition", "Account", "Cluster", "NodeList", "ExitCode"), str.strip),
     **dict.fromkeys(("Elapsed", "Timelimit", "CPUTime", "TotalCPU"), duration),
     **dict.fromkeys(("ElapsedRaw", "CPUTimeRAW", "AllocCPUS", "NCPUS", "ReqCPUS", "NNodes", "NTasks"), count),
-    **dict.fromkeys(("Submit", "Start"), moment),
+    **dict.fromkeys(("Submit", "Start"), timestamp),
     **dict.fromkeys(("AllocTRES", "ReqTRES"), tres),
     "TimelimitRaw": minutes,
     "State": outcome,

@@ -14,8 +14,7 @@ from classad2 import ClassAd, ExprTree
 from broker.backends.htcondor.classads import quote
 from broker.glideinwms import workdir
 from broker.glideinwms.frontend.keys import keys_in
-from broker.glideinwms.frontend.requests import RequestReader
-from broker.glideinwms.frontend.rules import Rules
+from broker.glideinwms.frontend.requests import RequestReader, Rules
 from broker.glideinwms.frontend.senders import Ad, Authenticator
 from broker.model.requests import Notice, Reading, Request
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from broker.config.glideinwms import Factory
 from broker.glideinwms.frontend.credentials import credentials_of, proxies_of
 from broker.glideinwms.frontend.keys import Key
-from broker.glideinwms.frontend.rules import Rules
 from broker.glideinwms.frontend.senders import Ad, Authenticator, Rejected, Sender, text
 from broker.glideinwms.params import PARAM, WEB_OPTIONS, FrontendParams
 from broker.model.requests import Notice, Removal, Request
@@ -18,6 +18,23 @@ MAX_NOTICES = 1000
 _ONE_CYCLE_SECONDS = 2  # The ads of one cycle arrive together.
 _MAX_COUNT = 10**9
 _REMOVALS = {"WAIT": Removal.UNSENT, "IDLE": Removal.IDLE, "ALL": Removal.RUNNING}
+
+
+class EntryRules(NamedTuple):
+    auth_method: str
+    allowed_clients: tuple[str, ...] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """The part of the configuration that the worker process needs."""
+
+    source: str
+    name: str  # INSTANCE@FACTORY, the suffix of every ad's name.
+    factory: Factory
+    entries: Mapping[str, EntryRules]
+    max_age: float
+    max_removal: Removal  # Caps what a Frontend may ask for.
 
 
 class _Accepted(NamedTuple):

@@ -13,7 +13,7 @@ from broker.config.glideinwms import Factory
 from broker.config.tables import SourceSettings
 from broker.demand.protocol import Source, SourceError, View
 from broker.glideinwms.frontend import ads
-from broker.glideinwms.frontend.rules import EntryRules, Rules
+from broker.glideinwms.frontend.requests import EntryRules, Rules
 from broker.glideinwms.staging import Signature, main_signature
 from broker.model.requests import Notice, Reading, Removal, Request
 from broker.process.worker import WorkerError

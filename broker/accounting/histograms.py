@@ -1,9 +1,10 @@
-"""How jobs are spread over time, cpus and days, counted in fixed bins for the report's plots."""
+"""Counts jobs in fixed bins of time, cpus and days, for the report's plots."""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import date, timedelta
+from typing import SupportsFloat
 
 from broker.accounting import plots
 from broker.accounting.jobs import Job
@@ -15,15 +16,15 @@ _TIMES = [*(f"<{format_duration(edge)}" for edge in _EDGES), f"≥{format_durati
 _MOST_DAYS = 120
 
 
-class Spread:
+class Histograms:
     def __init__(self) -> None:
         self._shapes: Counter[tuple[int, int]] = Counter()
         self._tenths: Counter[int] = Counter()
         self._waits: Counter[int] = Counter()
         self._days: defaultdict[str, defaultdict[date, Totals]] = defaultdict(lambda: defaultdict(Totals))
 
-    def watch(self, jobs: Iterable[Job]) -> Iterator[Job]:
-        """Counts jobs on their way to the report, so that the source is read once."""
+    def count(self, jobs: Iterable[Job]) -> Iterator[Job]:
+        """Passes the jobs through, so that their source is read only once."""
         for job in jobs:
             if job.elapsed and job.cpus:
                 self._shapes[(job.cpus - 1).bit_length(), bisect_right(_EDGES, job.elapsed)] += 1
@@ -40,24 +41,22 @@ class Spread:
         cpus = [str(2**power) if power < 2 else f"≤{2**power}" for power in range(widest + 1)]
         tenths = [f"<{tenth}0%" for tenth in range(1, 10)] + ["≥90%"]
         return [
-            plots.grid("Elapsed time against cpus", cpus, _TIMES, self._shapes, "cpus", "elapsed"),
+            plots.heat_map("Elapsed time against cpus", cpus, _TIMES, self._shapes, "cpus", "elapsed"),
             _histogram("Use of the time limit", tenths, self._tenths, "share of the limit", noun),
             _histogram("Waits", _TIMES, self._waits, "from submission to start", noun),
-            *(self._costs() or [self._core_hours()]),
+            *(list(self._costs()) or [self._core_hours()]),
         ]
 
-    def _costs(self) -> list[plots.Plot]:
-        found = []
+    def _costs(self) -> Iterator[plots.Plot]:
         for currency, days in sorted(self._days.items()):
-            if any(totals.with_reserved or totals.with_used for totals in days.values()):
-                series = {"reserved": "reserved", "used": "used"}
-                found.append(_over_time("Cost over time", list(days.items()), series, currency))
-        return found
+            if any(each.with_reserved or each.with_used for each in days.values()):
+                costs = [(day, {"reserved": each.reserved, "used": each.used}) for day, each in days.items()]
+                yield _over_time("Cost over time", costs, currency)
 
     def _core_hours(self) -> plots.Plot:
         days = [day for each in self._days.values() for day in each.items() if day[1].with_cpu_seconds]
-        title = "Cost over time: unpriced, so in core hours"
-        return _over_time(title, days, {"core hours": "cpu_seconds"}, "core hours", scale=1 / 3600)
+        hours = [(day, {"core hours": totals.cpu_seconds / 3600}) for day, totals in days]
+        return _over_time("Cost over time: unpriced, so in core hours", hours, "core hours")
 
 
 def _histogram(title: str, labels: list[str], counts: Counter[int], x: str, noun: str) -> plots.Plot:
@@ -65,18 +64,15 @@ def _histogram(title: str, labels: list[str], counts: Counter[int], x: str, noun
     return plots.bars(title, labels, series, x, noun)
 
 
-def _over_time(
-    title: str, days: list[tuple[date, Totals]], figures: dict[str, str], unit: str, scale: float = 1
-) -> plots.Plot:
+def _over_time(title: str, days: Sequence[tuple[date, Mapping[str, SupportsFloat]]], unit: str) -> plots.Plot:
     if not days:
-        return plots.bars(title, [], {}, "", unit)
+        return plots.Plot(title, "", unit)
     first, last = min(day for day, _ in days), max(day for day, _ in days)
     width = (last - first).days // _MOST_DAYS + 1
     labels = [str(first + timedelta(days=at)) for at in range(0, (last - first).days + 1, width)]
-    series = {name: [0.0] * len(labels) for name in figures}
-    for day, totals in days:
-        for name, figure in figures.items():
-            series[name][(day - first).days // width] += float(getattr(totals, figure)) * scale
-    return plots.bars(
-        title, labels, series, "day of submission" if width == 1 else f"{width} days a bar", unit
-    )
+    series: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(labels))
+    for day, figures in days:
+        for name, value in figures.items():
+            series[name][(day - first).days // width] += float(value)
+    x = "day of submission" if width == 1 else f"{width} days a bar"
+    return plots.bars(title, labels, series, x, unit)
