@@ -1,11 +1,12 @@
 """Makes the back ends, sources of demand and batches that a configuration names."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from functools import cache
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import Any, TypeVar
+from pkgutil import resolve_name
+from typing import Any
 
 from broker.backends.accounts import Accounts
 from broker.backends.protocol import Backend, Batch, Logs
@@ -14,7 +15,6 @@ from broker.config.effective import ANY_CLIENT, Config, Launch
 from broker.config.errors import ConfigError, Problem
 from broker.config.layers import Unavailable
 from broker.config.loader import Draft
-from broker.config.tables import PilotSettings
 from broker.demand.protocol import Source
 from broker.model.pilots import Place
 from broker.model.requests import Request
@@ -22,74 +22,40 @@ from broker.payloads.protocol import Payload
 from broker.policy.prices import price_of, tier_of
 
 SAMPLE_BATCH_ID = "0" * 16
-SAMPLE_CLIENT = "any-client"  # Stands for a client that the file says nothing about.
+SAMPLE_CLIENT = "any-client"  # Represents any client that the file does not name.
 
-T = TypeVar("T")
-
-
-class _Registry(Mapping[str, type[T]]):
-    """Classes by name. Each is imported at its first use, so unused features cost nothing."""
-
-    def __init__(self, kind: str, base: type, points: Iterable[EntryPoint]) -> None:
-        self._kind, self._base = kind, base
-        self._points = {point.name: point for point in points}
-        self._loaded: dict[str, type[T]] = {}
-
-    def __getitem__(self, name: str) -> type[T]:
-        if name not in self._loaded:
-            point = self._points[name]
-            try:
-                found = point.load()
-                if not issubclass(found, self._base):
-                    raise TypeError(f"{point.value} is not a {self._base.__name__}")
-            except Exception as error:  # A plug-in can fail in any way.
-                raise Unavailable(f'the {self._kind} "{name}" cannot be loaded: {error}') from None
-            self._loaded[name] = found
-        return self._loaded[name]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._points
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._points)
-
-    def __len__(self) -> int:
-        return len(self._points)
-
-
-def _built_in(**classes: str) -> list[EntryPoint]:
-    return [EntryPoint(name, target, group="") for name, target in classes.items()]
-
-
-@cache
-def _backend_types() -> _Registry[Backend[Any, Any]]:
-    return _Registry("back-end type", Backend, entry_points(group="pilot_broker.backends"))
-
-
-SOURCE_TYPES = _Registry[Source[Any]](
-    "source type",
-    Source,
-    _built_in(
-        static="broker.demand.static:StaticSource",
-        pool="broker.demand.pool.source:PoolSource",
-        frontend="broker.glideinwms.frontend.source:FrontendSource",
-    ),
-)
-# By the key of `pilot` that selects each. If several keys are set, the first wins.
-_PAYLOADS = _Registry[Payload](
-    "payload",
-    Payload,
-    _built_in(
-        executable="broker.payloads.executable:ExecutablePayload",
-        glidein="broker.payloads.glidein:GlideinPayload",
-        glideinwms="broker.glideinwms.startup:StartupPayload",
-    ),
-)
+# Each class is imported at its first use, so that a feature that is not configured costs nothing.
+SOURCE_TYPES = {
+    "static": "broker.demand.static:StaticSource",
+    "pool": "broker.demand.pool.source:PoolSource",
+    "frontend": "broker.glideinwms.frontend.source:FrontendSource",
+}
+_PAYLOADS = {  # By the key of `pilot` that selects the payload.
+    "executable": "broker.payloads.executable:ExecutablePayload",
+    "glidein": "broker.payloads.glidein:GlideinPayload",
+    "glideinwms": "broker.glideinwms.startup:StartupPayload",
+}
 _known_accounts: dict[int, Accounts] = {}  # By the id of a Config, which has no hash.
 
 
+@cache
+def _backend_types() -> dict[str, Callable[[], type[Backend[Any, Any]]]]:
+    return {each.name: partial(_load_backend, each) for each in entry_points(group="pilot_broker.backends")}
+
+
+@cache
+def _load_backend(point: EntryPoint) -> type[Backend[Any, Any]]:
+    try:
+        found: type = point.load()
+        if not issubclass(found, Backend):
+            raise TypeError(f"{point.value} is not a Backend")
+    except Exception as error:  # A plug-in can fail in any way.
+        raise Unavailable(f'the back-end type "{point.name}" cannot be loaded: {error}') from None
+    return found
+
+
 def _accounts(config: Config) -> Accounts:
-    """Made once for each configuration, since every batch asks."""
+    """Cached for each configuration, since every batch needs it."""
     if id(config) not in _known_accounts:
         backends = {name: make_backend(config, name) for name in config.backends}
         _known_accounts[id(config)] = Accounts(weakref.proxy(config), backends)
@@ -98,16 +64,17 @@ def _accounts(config: Config) -> Accounts:
 
 
 def load_config(path: Path) -> Config:
-    """Judges the text alone, and raises ConfigError with every problem."""
-    draft = loader.load(Path(path), _backend_types(), SOURCE_TYPES)
+    """Raises ConfigError with every problem in the files. Contacts no back end."""
+    sources = {name: partial(resolve_name, target) for name, target in SOURCE_TYPES.items()}
+    draft = loader.load(Path(path), _backend_types(), sources)
     backends = {name: make_backend(draft.config, name) for name in draft.config.backends}
     problems = [
         *draft.problems,
-        *_shared_queues(draft, backends),
+        *_queue_problems(draft, backends),
         *(draft.origin("backends", name).problem(text) for name, text in _accounts(draft.config).problems()),
-        *_unsendable_pilots(draft, backends),
-        *_unfit_demand(draft),
-        *_unkeepable_budgets(draft),
+        *_batch_problems(draft, backends),
+        *_demand_problems(draft),
+        *_budget_problems(draft),
     ]
     if problems:
         raise ConfigError(problems)
@@ -116,12 +83,12 @@ def load_config(path: Path) -> Config:
 
 def make_backend(config: Config, name: str) -> Backend[Any, Any]:
     settings = config.backends[name]
-    return _backend_types()[settings.type](name, settings, config.broker.name, config.broker.state_dir)
+    return _backend_types()[settings.type]()(name, settings, config.broker.name, config.broker.state_dir)
 
 
 def make_sources(config: Config) -> list[Source[Any]]:
     return [
-        SOURCE_TYPES[settings.type](f"{settings.type}-{position}", settings)
+        resolve_name(SOURCE_TYPES[settings.type])(f"{settings.type}-{position}", settings)
         for position, settings in enumerate(config.demand, start=1)
     ]
 
@@ -139,40 +106,35 @@ def make_batch(
         raise ValueError(refusal)
     credentials = launch.credentials
     if request:
-        brought = {"scitoken_file": request.scitoken_file, "proxy_file": request.proxy_file}
-        credentials = credentials.model_copy(update={key: path for key, path in brought.items() if path})
+        own = {"scitoken_file": request.scitoken_file, "proxy_file": request.proxy_file}
+        credentials = credentials.model_copy(update={key: path for key, path in own.items() if path})
+    private = accounts.private_paths
     batch = Batch(
-        id=batch_id,
-        place=place,
-        count=count,
-        executable=Path(),  # The payload sets it.
-        pilot=launch.pilot,
-        options=sub_entry.options,
-        credentials=credentials,
-        private_paths=accounts.private_paths,
+        batch_id, place, count, Path(), launch.pilot, sub_entry.options, credentials, private_paths=private
     )
     if config.glideinwms:
         from broker.glideinwms.startup import with_factory_tags
 
         batch = with_factory_tags(batch, config.glideinwms, request)
-    return _payload(launch.pilot).build(batch, config, request)
+    return _payload(launch.pilot.payload).build(batch, config, request)
 
 
 def read_output(config: Config, place: Place, logs: Logs) -> Logs:
     """The output of a pilot at this place, as its payload presents it."""
     if config.glideinwms:  # Whatever its entry runs today, the pilot may be one of the factory's.
-        return _PAYLOADS["glideinwms"]().read_output(logs)
+        return _payload("glideinwms").read_output(logs)
     sub_entry = config.sub_entry(place)
     launch = sub_entry.launch(place.client) if sub_entry else None
-    return _payload(launch.pilot).read_output(logs) if launch else logs
+    return _payload(launch.pilot.payload).read_output(logs) if launch else logs
 
 
-def _payload(pilot: PilotSettings) -> Payload:
-    return next(_PAYLOADS[key]() for key in _PAYLOADS if getattr(pilot, key))
+def _payload(name: str) -> Payload:
+    payload: Payload = resolve_name(_PAYLOADS[name])()
+    return payload
 
 
 def sample_places(config: Config) -> Iterator[tuple[Place, Launch]]:
-    """Each way in which a pilot can be sent, leaving out what is disabled."""
+    """Every enabled combination of back end, sub-entry and client."""
     for entry in config.entries.values():
         for sub_entry in entry.sub_entries.values():
             if not (entry.enabled and sub_entry.enabled):
@@ -185,7 +147,7 @@ def sample_places(config: Config) -> Iterator[tuple[Place, Launch]]:
                         yield Place(backend, entry.name, sub_entry.name, name), launch
 
 
-def _shared_queues(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> Iterator[Problem]:
+def _queue_problems(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> Iterator[Problem]:
     owners: dict[tuple[str, str], str] = {}
     for name, backend in backends.items():
         if (first := owners.setdefault((backend.settings.type, backend.queue), name)) != name:
@@ -193,25 +155,19 @@ def _shared_queues(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> I
             yield draft.origin("backends", name).problem(text)
 
 
-def _unsendable_pilots(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> Iterator[Problem]:
+def _batch_problems(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> Iterator[Problem]:
     config, known = draft.config, dict[Hashable, list[str]]()
     for place, launch in sample_places(config):
         entry = config.entries[place.entry]
         options = entry.sub_entries[place.sub_entry].options
-        # Names matter only by their length, as they go into tags; a glidein also advertises attributes.
+        # Names matter only by their length, which tags limit. A glidein also advertises attributes.
         length = len(place.entry) + len(place.sub_entry) + len(place.client)
-        key = (
-            place.backend,
-            id(options),
-            id(launch),
-            length,
-            repr(entry.attributes) if not launch.pilot.executable else "",
-        )
+        attributes = "" if launch.pilot.executable else repr(entry.attributes)
+        key = place.backend, id(options), id(launch), length, attributes
         if key not in known:
             try:
-                known[key] = list(
-                    backends[place.backend].problems(make_batch(config, place, 1, SAMPLE_BATCH_ID))
-                )
+                batch = make_batch(config, place, 1, SAMPLE_BATCH_ID)
+                known[key] = list(backends[place.backend].problems(batch))
             except ValueError as error:
                 known[key] = [str(error)]
         for text in known[key]:
@@ -221,18 +177,18 @@ def _unsendable_pilots(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) 
             yield origin.problem(text)
 
 
-def _unfit_demand(draft: Draft) -> Iterator[Problem]:
+def _demand_problems(draft: Draft) -> Iterator[Problem]:
     faulty = draft.faulty_entries
     for source, origin in zip(make_sources(draft.config), draft.demand_origins, strict=True):
         for key, text in source.problems(draft.config):
             value = getattr(source.settings, key, None)
-            # An entry with a problem of its own is absent from the draft, but its name does not dangle.
+            # An entry with a problem of its own is absent from the draft; do not report it again.
             if not any(each in faulty for each in (value if isinstance(value, tuple) else [str(value)])):
                 yield origin.at(key).problem(text)
 
 
-def _unkeepable_budgets(draft: Draft) -> Iterator[Problem]:
-    """A budget holds only if each pilot's greatest cost is known beforehand."""
+def _budget_problems(draft: Draft) -> Iterator[Problem]:
+    """A budget can be enforced only if each pilot's greatest cost is known at submission."""
     config = draft.config
     if not config.budgets:
         return

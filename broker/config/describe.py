@@ -1,70 +1,59 @@
 """A configuration as plain data, and what differs between two."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from broker.config.effective import Config, Entry
+from broker.config.effective import Config
 from broker.config.fields import Table
 
+_KEYS = [field.name for field in fields(Config)]
 _NAMED = ("backends", "entries", "clients", "groups")
 
 
 def effective(config: Config) -> dict[str, Any]:
     """Every layer applied. Durations are in seconds, sizes in MB, and what is not set is left out."""
-    described = {
-        field.name: _describe(config, field.name)
-        for field in fields(config)
-        if field.name not in ("entries", "files")
-    }
-    return described | {"entries": {name: _entry(config, entry) for name, entry in config.entries.items()}}
+    described = {key: _plain(getattr(config, key)) for key in _KEYS if key not in ("entries", "files")}
+    return described | {"entries": {name: _table(config, "entries", name) for name in config.entries}}
 
 
 def changes(old: Config, new: Config) -> dict[str, list[str]]:
     """By scope or top-level table: "added", "removed", or lines such as "limits.max_idle: 40 -> 50"."""
-    found: dict[str, list[str]] = {}
+    found: dict[str, Iterable[str]] = {}
     for key in _NAMED:
         before, after = getattr(old, key), getattr(new, key)
         for name in {**before, **after}:
             if name not in before or name not in after:
                 found[f"{key}/{name}"] = ["added" if name in after else "removed"]
-            elif key != "entries":
-                found[f"{key}/{name}"] = list(_differences(_plain(before[name]), _plain(after[name])))
             elif before[name] != after[name]:
-                found[f"{key}/{name}"] = list(
-                    _differences(_entry(old, before[name]), _entry(new, after[name]))
-                )
+                found[f"{key}/{name}"] = _differences(_table(old, key, name), _table(new, key, name))
     for former, name in new.renames.items():
         if former in old.entries:
             found[f"entries/{former}"] = [f"renamed to {name}"]
             if name not in old.entries:
-                before, after = _entry(old, old.entries[former]), _entry(new, new.entries[name])
-                found[f"entries/{name}"] = list(_differences(before, after))
-    for field in fields(old):
-        if field.name not in (*_NAMED, "path", "files"):
-            found[field.name] = list(_differences(_describe(old, field.name), _describe(new, field.name)))
-    return {scope: lines for scope, lines in found.items() if lines}
+                before, after = _table(old, "entries", former), _table(new, "entries", name)
+                found[f"entries/{name}"] = _differences(before, after)
+    for key in _KEYS:
+        if key not in (*_NAMED, "path", "files"):
+            found[key] = _differences(_plain(getattr(old, key)), _plain(getattr(new, key)))
+    return {scope: lines for scope, each in found.items() if (lines := list(each))}
 
 
 def lost_files(old: Config, new: Config) -> list[Path]:
-    """Those that have been emptied or have gone, unless they were only taken out of `include`."""
+    """The files that are now empty or missing, other than those deliberately taken out of `include`."""
     before, after = set(old.broker.include), set(new.broker.include)
     # A main file that was cut short has lost its `include` too.
     taken_out = before - after if after < before and new.files else set()
     return [path for path, pattern in old.files.items() if path not in new.files and pattern not in taken_out]
 
 
-def _describe(config: Config, key: str) -> Any:
-    return _plain(getattr(config, key))
-
-
-def _entry(config: Config, entry: Entry) -> dict[str, Any]:
-    described: dict[str, Any] = _plain(entry)
-    for name, sub_entry in described["sub_entries"].items():
-        type_name = config.backends[entry.sub_entries[name].backends[0]].type
-        sub_entry[type_name] = sub_entry.pop("options")
+def _table(config: Config, key: str, name: str) -> Any:
+    """A sub-entry's options are shown under the name of their back end's type, as in the file."""
+    described = _plain(getattr(config, key)[name])
+    for sub_entry in described.get("sub_entries", {}).values():
+        sub_entry[config.backends[sub_entry["backends"][0]].type] = sub_entry.pop("options")
     return described
 
 

@@ -1,22 +1,13 @@
-"""What a file may hold. These tables are checked as written, and again when their layers are merged."""
+"""The schemas of a file and of its layers: the defaults, templates, entries, sub-entries and clients."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from broker.config.export import ExportSettings
+from broker.config import tables
 from broker.config.fields import Items, Name, Scalar, Table
 from broker.config.glideinwms import Downtime, Factory
-from broker.config.tables import (
-    ApiSettings,
-    BrokerSettings,
-    Budget,
-    Credentials,
-    Limits,
-    PilotSettings,
-    Pricing,
-    Upkeep,
-)
+from broker.config.tables import Budget, Limits
 
 Raw = dict[str, Any]  # A table as TOML gives it.
 
@@ -28,8 +19,8 @@ _OneOrMore = Annotated[
 
 
 class LaunchTable(Table):
-    pilot: PilotSettings = PilotSettings()
-    credentials: Credentials = Credentials()
+    pilot: tables.PilotSettings = tables.PilotSettings()
+    credentials: tables.Credentials = tables.Credentials()
 
 
 class EntryClientTable(LaunchTable):
@@ -48,7 +39,7 @@ class GroupTable(Table):
 
 
 class SubEntryTable(LaunchTable):
-    """Beside these keys stand the tables that are named after types of back end."""
+    """It may also hold a table named after a type of back end, such as `slurm`."""
 
     backend: _OneOrMore | None = None
     enabled: bool = True
@@ -57,8 +48,8 @@ class SubEntryTable(LaunchTable):
     cluster: str | None = None
 
 
-class TemplateTable(SubEntryTable, Upkeep):
-    """`[defaults]` too."""
+class TemplateTable(SubEntryTable, tables.Upkeep):
+    """A template, or `[defaults]`."""
 
     selection: Literal["depth-fill", "glideinwms"] = "depth-fill"
     client_limits: Limits = Limits()
@@ -75,12 +66,12 @@ class EntryTable(TemplateTable):
 
 
 class Document(Table):
-    """The top of one file. Tables in layers, or whose keys depend on a `type`, are checked later."""
+    """The top level of one file. Layers, and tables whose keys depend on a `type`, are checked later."""
 
-    broker: BrokerSettings | None = None
-    api: ApiSettings = ApiSettings()
-    pricing: Pricing = Pricing()
-    export: ExportSettings | None = None
+    broker: tables.BrokerSettings | None = None
+    api: tables.ApiSettings = tables.ApiSettings()
+    pricing: tables.Pricing = tables.Pricing()
+    export: tables.ExportSettings | None = None
     defaults: Raw = Field(default_factory=dict)
     templates: dict[Name, Raw] = Field(default_factory=dict)
     backends: dict[Name, Raw] = Field(default_factory=dict)

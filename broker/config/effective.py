@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from broker.config.export import ExportSettings
 from broker.config.fields import Scalar, Table
 from broker.config.glideinwms import Factory
 from broker.config.tables import (
@@ -15,6 +14,7 @@ from broker.config.tables import (
     BrokerSettings,
     Budget,
     Credentials,
+    ExportSettings,
     Limits,
     PilotSettings,
     Pricing,

@@ -1,42 +1,32 @@
 """Builds each entry from the defaults, its templates and its own table."""
 
 from collections.abc import Mapping
+from dataclasses import fields
 from functools import reduce
 
 from broker.config.document import EntryTable, Raw, TemplateTable
 from broker.config.effective import Entry, SubEntry
-from broker.config.files import Files, Written
-from broker.config.launches import Launches, launch_keys
-from broker.config.layers import BackendType, LayerChecker, merged
+from broker.config.files import Files, RawTable
+from broker.config.launches import LAUNCH_KEYS, Launches
+from broker.config.layers import LayerChecker, Types, merged, only
 from broker.config.tables import BackendSettings, Limits, Upkeep
 from broker.config.validation import Origin, Validator
 
-_ENTRY_KEYS = (
-    "enabled",
-    "selection",
-    "limits",
-    "client_limits",
-    "allowed_clients",
-    "former_names",
-    "attributes",
-    "budget",
-)
-
-
-def _only(raw: Raw, *keys: str) -> Raw:
-    return {key: raw[key] for key in keys if key in raw}
+# The keys that `Entry` takes over unchanged.
+_ENTRY_KEYS = [field.name for field in fields(Entry) if field.name in EntryTable.model_fields]
+_ENTRY_KEYS.remove("sub_entries")
 
 
 class EntryBuilder:
     def __init__(
         self,
         files: Files,
-        types: Mapping[str, BackendType],
+        types: Types,
         backends: Mapping[str, BackendSettings],
         clients: Mapping[str, Raw | None],
         validator: Validator,
     ) -> None:
-        """A client whose table is faulty is given as None."""
+        """`clients` has None for a client whose table is invalid."""
         self._types = types
         self._backends = backends
         self._validator = validator
@@ -46,15 +36,14 @@ class EntryBuilder:
         self._defaults = self._layer(files.single["defaults"]) if "defaults" in files.single else ({}, set())
         self._templates = {name: self._layer(table) for name, table in files.named["templates"].items()}
 
-    def _layer(self, table: Written) -> tuple[Raw, set[str]]:
+    def _layer(self, table: RawTable) -> tuple[Raw, set[str]]:
         return table.raw, self._checker.faults(TemplateTable, *table)
 
     def default_upkeep(self) -> Upkeep:
-        upkeep = self._validator.attempt(Upkeep, _only(self._defaults[0], *Upkeep.model_fields))
-        return upkeep if isinstance(upkeep, Upkeep) else Upkeep()
+        return self._validator.or_default(Upkeep, only(self._defaults[0], *Upkeep.model_fields))
 
     def build(self, name: str, own: Raw, origin: Origin) -> Entry | None:
-        """None if it has a problem. What only follows from an earlier problem is not reported."""
+        """None if the entry has a problem. Mere consequences of an earlier problem are not reported."""
         own_faults = self._checker.faults(EntryTable, own, origin)
         if "use" in own_faults:
             return None
@@ -68,31 +57,26 @@ class EntryBuilder:
         if faults:
             return None
 
-        table = self._validator.whole(EntryTable, _only(raw, *_ENTRY_KEYS), origin)
-        upkeep = self._validator.whole(Upkeep, _only(raw, *Upkeep.model_fields), origin)
+        table = self._validator.validate(EntryTable, only(raw, *_ENTRY_KEYS), origin)
+        upkeep = self._validator.validate(Upkeep, only(raw, *Upkeep.model_fields), origin)
         sub_entries = self._sub_entries(name, raw, own, origin)
         if not (table and upkeep and sub_entries):
             return None
         by_client = {
-            client: self._limits(raw.get("client_limits", {}) | layer["limits"])
+            client: self._validator.or_default(Limits, raw.get("client_limits", {}) | layer["limits"])
             for client, layer in raw.get("clients", {}).items()
             if "limits" in layer
         }
         settings = {key: getattr(table, key) for key in _ENTRY_KEYS}
         return Entry(name, sub_entries=sub_entries, limits_by_client=by_client, upkeep=upkeep, **settings)
 
-    def _limits(self, raw: Raw) -> Limits:
-        limits = self._validator.attempt(Limits, raw)
-        assert isinstance(limits, Limits)  # Each key was checked in its layer, and none needs another.
-        return limits
-
     def _sub_entries(self, entry: str, raw: Raw, own: Raw, origin: Origin) -> dict[str, SubEntry] | None:
         declared, built = raw.get("sub_entries"), {}
-        flowing = launch_keys(raw) | _only(raw, "backend", "cluster", *self._types)
+        inherited = only(raw, *LAUNCH_KEYS, "backend", "cluster", *self._types)
         layers = declared or {"default": {}}
         for name, layer in layers.items():
             where = origin.at("sub_entries", name) if declared else origin
-            if sub_entry := self._sub_entry(entry, name, raw, merged(flowing, layer), where):
+            if sub_entry := self._sub_entry(entry, name, raw, merged(inherited, layer), where):
                 built[name] = sub_entry
         if len(built) < len(layers):
             return None
@@ -127,7 +111,7 @@ class EntryBuilder:
             text = f"back ends in a list must be of one type, not {first} and {' and '.join(others)}"
             self._validator.report(origin.at("backend"), text)
             return None
-        options = self._validator.whole(self._types[first].Options, raw.get(first, {}), origin.at(first))
+        options = self._validator.validate(self._types[first]().Options, raw.get(first, {}), origin.at(first))
         if options is None:
             return None
         return SubEntry(
@@ -136,7 +120,7 @@ class EntryBuilder:
             options,
             launches,
             enabled=raw.get("enabled", True),
-            limits=self._limits(raw.get("limits", {})),
+            limits=self._validator.or_default(Limits, raw.get("limits", {})),
             groups=tuple(dict.fromkeys(map(str, [*entry_raw.get("groups", ()), *raw.get("groups", ())]))),
             cluster=str(raw["cluster"]) if "cluster" in raw else None,
         )

@@ -39,7 +39,7 @@ def dotted(key: Key) -> str:
 
 
 def nearest(name: str, valid: Iterable[str]) -> str:
-    """Words that point from a wrong name to the right one."""
+    """A hint for an error message: the most similar valid name, or the valid names."""
     names = {candidate.lower(): candidate for candidate in valid}
     if close := get_close_matches(name[:128].lower(), names, n=1):
         return f'did you mean "{names[close[0]]}"?'

@@ -1,10 +1,12 @@
 """The base of every table in the configuration, and the types of its values."""
 
+import re
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -29,7 +31,7 @@ class Table(BaseModel):
 
 
 class IncludedText(str):
-    """Text that remembers its file's folder through every merge, in case it is a relative path."""
+    """A string from an included file. It keeps that file's folder, in case it is a relative path."""
 
     folder: Path
 
@@ -40,7 +42,18 @@ class IncludedText(str):
         return included
 
 
-def _beside_file(value: object, info: ValidationInfo) -> object:
+def must_match(pattern: str, problem: str) -> AfterValidator:
+    """Validates a string. In `problem`, {!r} stands for the string."""
+
+    def validate(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(problem.format(text))
+        return text
+
+    return AfterValidator(validate)
+
+
+def _resolve_path(value: object, info: ValidationInfo) -> object:
     if not isinstance(value, str | Path):
         return value
     if value == "" or "\0" in str(value):
@@ -76,6 +89,6 @@ Period = Annotated[float, Field(gt=0), BeforeValidator(_duration)]
 DurationOrNever = Annotated[float | None, BeforeValidator(_duration_or_never)]
 # Bytes; printed in MB, as a bare integer is read.
 Size = Annotated[int, Field(gt=0), BeforeValidator(_size), PlainSerializer(megabytes, when_used="json")]
-FilePath = Annotated[Path, Field(strict=False), BeforeValidator(_beside_file)]
+FilePath = Annotated[Path, Field(strict=False), BeforeValidator(_resolve_path)]
 Items = Annotated[tuple[T, ...], Field(strict=False)]
 Scalar = str | bool | int | float

@@ -19,18 +19,18 @@ DEEPEST_TABLE = 20
 _NAMED = ("templates", "backends", "entries", "clients", "groups")
 
 
-class Written(NamedTuple):
+class RawTable(NamedTuple):
     raw: Raw
     origin: Origin
 
 
 class Files:
-    """Each top-level table stands in one file only; lists such as `[[demand]]` add up."""
+    """Each table may be defined in one file only; lists such as `[[demand]]` add up."""
 
     def __init__(self, path: Path, validator: Validator) -> None:
-        self.single: dict[str, Written] = {}
-        self.named: dict[str, dict[str, Written]] = {key: {} for key in _NAMED}
-        self.listed: dict[str, list[Written]] = defaultdict(list)
+        self.single: dict[str, RawTable] = {}
+        self.named: dict[str, dict[str, RawTable]] = {key: {} for key in _NAMED}
+        self.listed: dict[str, list[RawTable]] = defaultdict(list)
         self.filled: dict[Path, str] = {}  # As `Config.files`.
         self._validator = validator
         for file, (pattern, document) in _read_all(path).items():
@@ -40,21 +40,19 @@ class Files:
                 self.filled[file] = pattern
 
     def _gather(self, document: Raw, origin: Origin) -> None:
-        self._validator.part(Document, document, origin)
+        self._validator.validate_layer(Document, document, origin)
         for key, value in document.items():
             field = Document.model_fields.get(key)
             if key in _NAMED:
                 for name, raw in tables_in(document, key).items():
-                    self._add(self.named[key], name, Written(raw, origin.at(key, name)))
+                    self._add(self.named[key], name, RawTable(raw, origin.at(key, name)))
             elif field and get_origin(field.annotation) is tuple:
                 items = enumerate(value if isinstance(value, list) else ())
-                self.listed[key] += [
-                    Written(raw, origin.at(key, n)) for n, raw in items if isinstance(raw, dict)
-                ]
+                self.listed[key] += [RawTable(t, origin.at(key, n)) for n, t in items if isinstance(t, dict)]
             elif field and isinstance(value, dict):
-                self._add(self.single, key, Written(value, origin.at(key)))
+                self._add(self.single, key, RawTable(value, origin.at(key)))
 
-    def _add(self, tables: dict[str, Written], name: str, table: Written) -> None:
+    def _add(self, tables: dict[str, RawTable], name: str, table: RawTable) -> None:
         if (first := tables.setdefault(name, table)) is not table:
             self._validator.report(table.origin, f"is also defined in {first.origin.file}; keep one")
 
@@ -62,7 +60,7 @@ class Files:
 def _read_all(main: Path) -> dict[Path, tuple[str, Raw]]:
     """Each file, with the pattern that names it.
 
-    Nothing else is judged while a file is unreadable, as any name might be defined in it.
+    An unreadable file stops all other validation, since it might define any name.
     """
     document = read_toml(main, main.parent)
     documents, broker = {main: ("", document)}, document.get("broker")
@@ -73,8 +71,8 @@ def _read_all(main: Path) -> dict[Path, tuple[str, Raw]]:
             try:
                 document = read_toml(path, main.parent)
             except ConfigError as error:
-                way_out = "" if os.path.lexists(path) else "; put it back, or take it out of broker.include"
-                problems += [each._replace(text=each.text + way_out) for each in error.problems]
+                fix = "" if os.path.lexists(path) else "; put it back, or take it out of broker.include"
+                problems += [each._replace(text=each.text + fix) for each in error.problems]
                 continue
             if path.resolve() not in seen:
                 seen.add(path.resolve())
@@ -106,10 +104,9 @@ def read_toml(path: Path, main_folder: Path) -> Raw:
         folder = None if path.parent == main_folder else path.parent
         written = content.decode("utf-8-sig")
         if line := line_of_long_key(written, DEEPEST_TABLE):
-            raise ConfigError(
-                [Problem(path, (), f"nests more than {DEEPEST_TABLE} deep (line {line}): shorten that key")]
-            )
-        document: Raw = _marked(tomllib.loads(written), folder, DEEPEST_TABLE)
+            text = f"nests more than {DEEPEST_TABLE} deep (line {line}): shorten that key"
+            raise ConfigError([Problem(path, (), text)])
+        document: Raw = _checked(tomllib.loads(written), folder, DEEPEST_TABLE)
         return document
     except OSError as error:
         text = f"cannot be read: {error.strerror}"
@@ -125,13 +122,14 @@ def read_toml(path: Path, main_folder: Path) -> Raw:
     raise ConfigError([Problem(path, (), text)])
 
 
-def _marked(value: Any, folder: Path | None, depth: int) -> Any:
+def _checked(value: Any, folder: Path | None, depth: int) -> Any:
+    """Bound the depth and the numbers, and attach an included file's folder to its strings."""
     if depth < 0:
         raise RecursionError
     if isinstance(value, dict):
-        return {key: _marked(each, folder, depth - 1) for key, each in value.items()}
+        return {key: _checked(each, folder, depth - 1) for key, each in value.items()}
     if isinstance(value, list):
-        return [_marked(each, folder, depth - 1) for each in value]
+        return [_checked(each, folder, depth - 1) for each in value]
     if isinstance(value, int) and value.bit_length() > 4096:  # In hexadecimal it passes the parser.
         raise ValueError("a number has too many digits")
     return IncludedText.of(value, folder) if folder and isinstance(value, str) else value

@@ -1,30 +1,18 @@
-"""The tables that let the broker stand in for a GlideinWMS Factory."""
+"""The tables that let the broker replace a GlideinWMS Factory."""
 
 import re
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from broker.config.fields import Duration, FilePath, Items, Name, Table
+from broker.config.fields import Duration, FilePath, Items, Name, Table, must_match
 from broker.model.controls import IN_FILE, Closure, ClosureKind
 from broker.model.scopes import Scope
 
-
-def _one_word(text: str) -> str:
-    if not re.fullmatch(r"[\w.,:;/@%+=~$-]+", text, re.ASCII):
-        raise ValueError(f"{text!r} must be one word, without quotes or brackets")
-    return text
-
-
-def _file_name(text: str) -> str:
-    if not re.fullmatch(r"\w[\w.+-]*", text, re.ASCII):
-        raise ValueError(f"{text!r} is not a plain file name: use letters, digits and ._+-")
-    return text
-
-
-Word = Annotated[str, AfterValidator(_one_word)]  # It stands unquoted among a pilot's arguments.
+# Safe without quotes among a pilot's arguments.
+Word = Annotated[str, must_match(r"[\w.,:;/@%+=~$-]+", "{!r} must be one word, without quotes or brackets")]
 Flag = Literal["slot", "job", "expression", "parameter", "unpublished"]
 
 
@@ -34,7 +22,7 @@ class Frontend(Table):
 
 
 class Factory(Table):
-    """`[glideinwms]`. The factory's own name is the broker's."""
+    """`[glideinwms]`. The factory's name is `broker.name`."""
 
     instance: Name = "gfactory_instance"
     work_dir: FilePath = Path("/var/lib/gwms-factory/work-dir")
@@ -46,20 +34,22 @@ class Factory(Table):
 
 
 class StagedFile(Table):
-    """A file of the entry's own, which the pilot downloads."""
+    """One of an entry's own files, which the pilot downloads."""
 
     path: FilePath
-    name: Annotated[str, AfterValidator(_file_name)] | None = None
+    name: str | None = None
     kind: Literal["regular", "exec", "wrapper", "untar"] = "regular"
     period: Duration = 0.0
     prefix: Word = "GLIDEIN_PS_"
     untar_dir: Word | None = None
     only_if: Word = "TRUE"  # Or the attribute that switches the download on.
-    path_attribute: Word = "FALSE"  # Or the attribute that is set to where it went.
+    path_attribute: Word = "FALSE"  # Or the attribute that is set to its path on the node.
 
     @model_validator(mode="after")
     def _has_a_plain_name(self) -> Self:
-        _file_name(self.name or self.path.name)
+        name = self.path.name if self.name is None else self.name
+        if not re.fullmatch(r"\w[\w.+-]*", name, re.ASCII):
+            raise ValueError(f"{name!r} is not a plain file name: use letters, digits and ._+-")
         return self
 
 
@@ -97,6 +87,5 @@ class Downtime(Table):
     @property
     def closure(self) -> Closure:
         until = self.until.timestamp() if self.until else None
-        return Closure(
-            Scope.parse(self.scope), ClosureKind.DOWNTIME, IN_FILE, self.start.timestamp(), until, self.reason
-        )
+        scope, start = Scope.parse(self.scope), self.start.timestamp()
+        return Closure(scope, ClosureKind.DOWNTIME, IN_FILE, start, until, self.reason)

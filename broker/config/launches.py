@@ -1,4 +1,4 @@
-"""What each client's pilot is at a sub-entry."""
+"""Merges the `pilot` and `credentials` tables of a sub-entry with those of each client."""
 
 import re
 from collections.abc import Hashable, Mapping
@@ -7,17 +7,18 @@ from pathlib import Path
 
 from broker.config.document import LaunchTable, Raw
 from broker.config.effective import ANY_CLIENT, Launch
-from broker.config.layers import merged
+from broker.config.layers import merged, only
 from broker.config.tables import Credentials, PilotSettings
 from broker.config.validation import Origin, Validator, frozen
 from broker.model.units import MB
 
 MEMORY_PER_CPU = 2048 * MB  # For a pilot that states none.
+LAUNCH_KEYS = tuple(LaunchTable.model_fields)
 _PLACEHOLDER = re.compile(r"\{(entry|sub_entry)\}")
 
 
-def launch_keys(raw: Raw) -> Raw:
-    return {key: raw[key] for key in LaunchTable.model_fields if key in raw}
+def _client_layers(clients: Mapping[str, Raw]) -> dict[str, Raw]:
+    return {name: layer for name, raw in clients.items() if (layer := only(raw, *LAUNCH_KEYS))}
 
 
 def _with_memory(pilot: PilotSettings) -> PilotSettings:
@@ -31,17 +32,15 @@ class Launches:
     """Thousands of sub-entries have a handful of different launches, so each is made once."""
 
     def __init__(self, clients: Mapping[str, Raw], validator: Validator) -> None:
-        self._clients = {name: layer for name, raw in clients.items() if (layer := launch_keys(raw))}
+        self._clients = _client_layers(clients)
         self._validator = validator
         self._tables: dict[Hashable, dict[str, Launch]] = {}
         self._shared: dict[tuple[int, Credentials], Launch] = {}
 
-    def at(
-        self, entry: Raw, sub_entry: Raw, names: Mapping[str, str], origin: Origin
-    ) -> Mapping[str, Launch]:
-        """`sub_entry` has the entry's keys beneath its own; `names` fill the credentials' paths."""
-        base, allowed = launch_keys(sub_entry), entry.get("allowed_clients")
-        own = {name: layer for name, raw in entry.get("clients", {}).items() if (layer := launch_keys(raw))}
+    def at(self, entry: Raw, sub_entry: Raw, names: dict[str, str], origin: Origin) -> dict[str, Launch]:
+        """By client. `sub_entry` is merged with its entry; `names` fill placeholders such as {entry}."""
+        base, allowed = only(sub_entry, *LAUNCH_KEYS), entry.get("allowed_clients")
+        own = _client_layers(entry.get("clients", {}))
         key = frozen([base, own, allowed])
         if key not in self._tables:
             layers = {ANY_CLIENT: base}
@@ -52,24 +51,24 @@ class Launches:
         return {client: self._filled(launch, names) for client, launch in self._tables[key].items()}
 
     def _make(self, layers: Mapping[str, Raw], origin: Origin) -> dict[str, Launch]:
-        launches, unfinished = {}, []
+        validator, shared_pilot = self._validator, layers[ANY_CLIENT].get("pilot")
+        launches, shared_errors = {}, []
         for client, raw in layers.items():
             table = raw.get("pilot", {})
-            pilot = self._validator.attempt(PilotSettings, table)
-            credentials = self._validator.whole(
+            pilot = validator.try_validate(PilotSettings, table)
+            credentials = validator.validate(
                 Credentials, raw.get("credentials", {}), origin.at("credentials")
             )
             if not isinstance(pilot, list):
-                if credentials and pilot.runs:
+                if credentials and pilot.payload:
                     launches[client] = self._share(Launch(_with_memory(pilot), credentials))
-            elif table == layers[ANY_CLIENT].get("pilot"):
-                unfinished = pilot  # It may be meant for clients to complete.
+            elif table == shared_pilot:
+                shared_errors = pilot
             else:
-                self._validator.explain(pilot, PilotSettings, table, origin.at("clients", client, "pilot"))
-        if unfinished and (not launches or any(error["type"] != "missing" for error in unfinished)):
-            self._validator.explain(
-                unfinished, PilotSettings, layers[ANY_CLIENT]["pilot"], origin.at("pilot")
-            )
+                validator.report_errors(pilot, PilotSettings, table, origin.at("clients", client, "pilot"))
+        # The shared table may leave required keys to the clients.
+        if not launches or any(error["type"] != "missing" for error in shared_errors):
+            validator.report_errors(shared_errors, PilotSettings, shared_pilot, origin.at("pilot"))
         return launches
 
     def _share(self, launch: Launch) -> Launch:

@@ -1,16 +1,15 @@
-"""Checks each layer where it was written, and lays one over another."""
+"""Validates each layer by itself, so that errors name where a key was written, and merges layers."""
 
-from collections.abc import Collection, Mapping
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
 from broker.config.document import EntryClientTable, Raw, SubEntryTable
 from broker.config.errors import nearest
 from broker.config.fields import Table
 from broker.config.files import Files
-from broker.config.tables import BackendSettings
 from broker.config.validation import Origin, Validator, tables_in
 
-PROGRAMS = ("executable", "glidein")  # A pilot runs one of these; the later layer chooses.
+PROGRAMS = ("executable", "glidein")  # A pilot runs one of these; the last layer that names one decides.
 _NAMES = {
     "backend": ("backends", "back end"),
     "use": ("templates", "template"),
@@ -18,18 +17,16 @@ _NAMES = {
 }
 
 
-class BackendType(Protocol):
-    """The part of a back end's class that the configuration needs."""
-
-    @property
-    def Settings(self) -> type[BackendSettings]: ...
-
-    @property
-    def Options(self) -> type[Table]: ...
+# By `type`, a function that imports the class. Each has `Settings`, and a back end's also `Options`.
+Types = Mapping[str, Callable[[], Any]]
 
 
 class Unavailable(Exception):
     """A type of back end is installed, but cannot be loaded."""
+
+
+def only(raw: Raw, *keys: str) -> Raw:
+    return {key: raw[key] for key in keys if key in raw}
 
 
 def merged(lower: Raw, upper: Raw) -> Raw:
@@ -46,19 +43,20 @@ def merged(lower: Raw, upper: Raw) -> Raw:
 
 
 class LayerChecker:
-    def __init__(self, files: Files, types: Mapping[str, BackendType], validator: Validator) -> None:
+    def __init__(self, files: Files, types: Types, validator: Validator) -> None:
         self._files = files
         self._types = types
-        self._type_names = frozenset(types)
         self._validator = validator
 
     def faults(self, schema: type[Table], raw: Raw, origin: Origin) -> set[str]:
-        """Reports all that is wrong in one layer, and returns the keys under which it lies."""
-        types: Collection[str] = self._type_names if issubclass(schema, SubEntryTable) else ()
+        """Reports every problem of one layer, and returns the top-level keys that have one."""
+        types: Collection[str] = self._types if issubclass(schema, SubEntryTable) else ()
         own = {key: value for key, value in raw.items() if key not in types}
-        faults = {str(key[0]) if key else "" for key in self._validator.part(schema, own, origin, types)}
+        faults = {
+            str(key[0]) if key else "" for key in self._validator.validate_layer(schema, own, origin, types)
+        }
         for key in raw:
-            if key in types and not self._options_are_sound(key, raw[key], origin.at(key)):
+            if key in types and not self._options_are_valid(key, raw[key], origin.at(key)):
                 faults.add(key)
             if key in _NAMES and key not in faults and not self._names_exist(key, raw[key], origin.at(key)):
                 faults.add(key)
@@ -75,9 +73,9 @@ class LayerChecker:
                         faults.add(key)
         return faults
 
-    def _options_are_sound(self, type_name: str, raw: object, origin: Origin) -> bool:
+    def _options_are_valid(self, type_name: str, raw: object, origin: Origin) -> bool:
         try:
-            return not self._validator.part(self._types[type_name].Options, raw, origin)
+            return not self._validator.validate_layer(self._types[type_name]().Options, raw, origin)
         except Unavailable as error:
             self._validator.report(origin, str(error))
             return False
@@ -85,8 +83,8 @@ class LayerChecker:
     def _names_exist(self, key: str, value: str | list[str], origin: Origin) -> bool:
         table, word = _NAMES[key]
         known = self._files.named[table]
-        dangling = [name for name in ([value] if isinstance(value, str) else value) if name not in known]
-        for name in dangling:
+        unknown = [name for name in ([value] if isinstance(value, str) else value) if name not in known]
+        for name in unknown:
             hint = nearest(name, known) if known else f"declare it as [{table}.{name}]"
             self._validator.report(origin, f'there is no {word} "{name}"; {hint}')
-        return not dangling
+        return not unknown

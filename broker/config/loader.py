@@ -1,37 +1,28 @@
-"""TOML to `Config`. It is handed the schemas of the back ends and the sources."""
+"""Turns TOML files into a `Config`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, TypeVar
 
 from broker.config.document import ClientTable, GroupTable, Raw
 from broker.config.effective import Client, Config, Entry, Group
 from broker.config.entries import EntryBuilder
 from broker.config.errors import Problem, nearest
-from broker.config.export import ExportSettings
 from broker.config.fields import Table
-from broker.config.files import Files, Written
+from broker.config.files import Files, RawTable
 from broker.config.glideinwms import Downtime, Factory
-from broker.config.layers import BackendType, LayerChecker, Unavailable
-from broker.config.tables import ApiSettings, BrokerSettings, Pricing, SourceSettings
+from broker.config.layers import LayerChecker, Types, Unavailable
+from broker.config.tables import ApiSettings, BrokerSettings, ExportSettings, Pricing
 from broker.config.validation import Origin, Validator
 from broker.model.scopes import Scope
 
 TableT = TypeVar("TableT", bound=Table)
-SettingsT = TypeVar("SettingsT", bound=Table, covariant=True)
-
-
-class HasSettings(Protocol[SettingsT]):
-    """The class of a back end or of a source of demand."""
-
-    @property
-    def Settings(self) -> type[SettingsT]: ...
 
 
 @dataclass(frozen=True)
 class Draft:
-    """As much of the configuration as is sound, so that further checks can add their problems at once."""
+    """The valid part of a configuration, so that further checks can report their problems in the same run."""
 
     config: Config
     problems: list[Problem]
@@ -46,19 +37,15 @@ class Draft:
         return self.files.named["entries"].keys() - self.config.entries.keys()
 
 
-def load(
-    path: Path,
-    backend_types: Mapping[str, BackendType],
-    source_types: Mapping[str, HasSettings[SourceSettings]],
-) -> Draft:
+def load(path: Path, backend_types: Types, source_types: Types) -> Draft:
     """Raises ConfigError only where a file cannot be read at all."""
     path = path.absolute()
     validator = Validator(path.parent)
     files = Files(path, validator)
 
     def single(schema: type[TableT], key: str) -> TableT | None:
-        table = files.single.get(key) or Written({}, Origin(path, (key,)))
-        return validator.whole(schema, *table)
+        table = files.single.get(key) or RawTable({}, Origin(path, (key,)))
+        return validator.validate(schema, *table)
 
     broker = single(BrokerSettings, "broker")
     backends = {
@@ -73,17 +60,13 @@ def load(
     ]
     clients, client_layers = _clients(files, validator)
     builder = EntryBuilder(files, backend_types, backends, client_layers, validator)
-    entries = {
-        name: entry
-        for name, table in files.named["entries"].items()
-        if (entry := builder.build(name, *table))
-    }
+    built = {name: builder.build(name, *table) for name, table in files.named["entries"].items()}
+    entries = {name: entry for name, entry in built.items() if entry}
     _check_former_names(entries, files, validator)
-    downtimes = [
-        (downtime, table.origin)
-        for table in files.listed["downtimes"]
-        if (downtime := validator.whole(Downtime, *table))
-    ]
+    downtimes = []
+    for raw, origin in files.listed["downtimes"]:
+        if downtime := validator.validate(Downtime, raw, origin):
+            downtimes.append((downtime.closure, origin))
     config = Config(
         path=path,
         broker=broker or BrokerSettings(name="unnamed"),
@@ -94,23 +77,23 @@ def load(
         groups={
             name: Group(group.limits, group.budget)
             for name, table in files.named["groups"].items()
-            if (group := validator.whole(GroupTable, *table))
+            if (group := validator.validate(GroupTable, *table))
         },
         demand=tuple(source for source, _ in demand),
         pricing=single(Pricing, "pricing") or Pricing(),
         export=single(ExportSettings, "export") if "export" in files.single else None,
         upkeep=builder.default_upkeep(),
         glideinwms=single(Factory, "glideinwms") if "glideinwms" in files.single else None,
-        downtimes=tuple(downtime.closure for downtime, _ in downtimes),
+        downtimes=tuple(closure for closure, _ in downtimes),
         files=files.filled,
     )
-    for downtime, origin in downtimes:
-        _check_scope(downtime.closure.scope, config, files, origin.at("scope"), validator)
+    for closure, origin in downtimes:
+        _check_scope(closure.scope, config, files, origin.at("scope"), validator)
     return Draft(config, validator.problems, files, [origin for _, origin in demand])
 
 
-def _typed(table: Written, types: Mapping[str, HasSettings[TableT]], validator: Validator) -> TableT | None:
-    """A table whose other keys depend on its `type`."""
+def _typed(table: RawTable, types: Types, validator: Validator) -> Any:
+    """Validate a table whose other keys depend on its `type`. None if it is invalid."""
     name = table.raw.get("type")
     if name is None:
         text = f"is missing; {nearest('', types)}"
@@ -118,7 +101,7 @@ def _typed(table: Written, types: Mapping[str, HasSettings[TableT]], validator: 
         text = f'there is no type "{name}"; {nearest(str(name), types)}'
     else:
         try:
-            return validator.whole(types[name].Settings, *table)
+            return validator.validate(types[name]().Settings, *table)
         except Unavailable as error:
             text = str(error)
     validator.report(table.origin.at("type"), text)
@@ -126,12 +109,12 @@ def _typed(table: Written, types: Mapping[str, HasSettings[TableT]], validator: 
 
 
 def _clients(files: Files, validator: Validator) -> tuple[dict[str, Client], dict[str, Raw | None]]:
-    """Each client, and its layer for launches; None where that is faulty."""
+    """The clients, and each client's table as written, or None if that is invalid."""
     checker, clients, layers = LayerChecker(files, {}, validator), {}, dict[str, Raw | None]()
     for name, (raw, origin) in files.named["clients"].items():
         layers[name] = None if checker.faults(ClientTable, raw, origin) else raw
         own = {key: value for key, value in raw.items() if key != "pilot"}  # An entry may complete the pilot.
-        if table := validator.whole(ClientTable, own, origin):
+        if table := validator.validate(ClientTable, own, origin):
             clients[name] = Client(table.limits, table.weight, table.account, table.budget)
     return clients, layers
 
@@ -148,11 +131,11 @@ def _check_scope(scope: Scope, config: Config, files: Files, origin: Origin, val
 
 
 def _check_former_names(entries: Mapping[str, Entry], files: Files, validator: Validator) -> None:
-    written, heirs = files.named["entries"], dict[str, str]()
+    written, new_names = files.named["entries"], dict[str, str]()
     for name, entry in entries.items():
         origin = written[name].origin.at("former_names")
         for former in entry.former_names:
             if former in written:
                 validator.report(origin, f'"{former}" is still the name of an entry')
-            elif heirs.setdefault(former, name) != name:
-                validator.report(origin, f'"{former}" is also a former name of "{heirs[former]}"')
+            elif new_names.setdefault(former, name) != name:
+                validator.report(origin, f'"{former}" is also a former name of "{new_names[former]}"')

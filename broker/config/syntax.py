@@ -1,8 +1,8 @@
-"""Names the usual slips behind a TOML syntax error. The line is never quoted: the file may be a secret."""
+"""Explains common TOML syntax errors. The line is never quoted, since it may hold a secret."""
 
 import re
 
-_SLIPS = {
+_MISTAKES = {
     r"\r.": "its lines end in a bare carriage return; save it with Unix or Windows line ends",
     r"^\s*```": "remove the ``` line",
     "[\u2018\u2019\u201c\u201d\u201e]": 'it has typographic quotes; write "',
@@ -31,12 +31,12 @@ def line_of_long_key(text: str, most_parts: int) -> int | None:
 
 
 def explained(error: str, text: str) -> str:
-    """The parser's words, and the likely cause where one is known."""
+    """The parser's message, and the likely cause where one is known."""
     position = re.search(r"\(at line (\d+)", error)
     line = text.split("\n")[int(position[1]) - 1 if position else -1]
-    # What stands in quotes or in a comment cannot be the cause.
+    # Text in quotes or in a comment cannot be the cause.
     code = re.sub(r"""("[^"]*"|'[^']*')|#[^\r]*""", lambda match: '""' if match[1] else "", line[:1000])
     if error.startswith("Cannot "):  # A key or table that is there twice.
         return f"{error}: each key and table may be written only once"
-    cause = next((cause for slip, cause in _SLIPS.items() if re.search(slip, code)), None)
+    cause = next((cause for pattern, cause in _MISTAKES.items() if re.search(pattern, code)), None)
     return f"{error}: {cause}" if cause else error

@@ -1,9 +1,10 @@
-"""The tables that stay as they are written, with every default."""
+"""The schemas of the tables that are used as written, with their defaults."""
 
 import re
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, SecretStr, create_model, field_validator, model_validator
 
@@ -19,6 +20,7 @@ from broker.config.fields import (
     Scalar,
     Size,
     Table,
+    must_match,
 )
 from broker.config.glideinwms import Startup
 from broker.model.addresses import is_loopback
@@ -167,7 +169,7 @@ class PilotSettings(Table):
     executable: FilePath | None = None
     arguments: Items[str] = ()
     glidein: Glidein | None = None
-    glideinwms: Startup | None = None  # Runs where neither of the above is given.
+    glideinwms: Startup | None = None  # Used only if neither `executable` nor `glidein` is set.
     cpus: Annotated[Count, Field(gt=0)] = 1
     gpus: Count = 0
     memory: Size | None = None
@@ -178,9 +180,9 @@ class PilotSettings(Table):
     billing: Amount | None = None
 
     @property
-    def runs(self) -> bool:
-        """Whether any layer has named something to run."""
-        return bool(self.executable or self.glidein or self.glideinwms)
+    def payload(self) -> str:
+        """The key that says what runs; empty if no layer has one."""
+        return next((key for key in ("executable", "glidein", "glideinwms") if getattr(self, key)), "")
 
 
 class BackoffSettings(Table):
@@ -196,7 +198,7 @@ class HeldSettings(Table):
 
 
 class Upkeep(Table):
-    """How the pilots of an entry are looked after. These keys stand directly in the entry."""
+    """When an entry's pilots are released, removed or backed off. The keys are the entry's own."""
 
     excess_grace: DurationOrNever = 300.0
     stall_after: DurationOrNever = 1800.0
@@ -212,7 +214,7 @@ class BackendSettings(Table):
     type: str
     timeout: Period = 60.0
     settle: Duration = 5.0
-    shared_account: bool = False  # Accepts that its pilots' secrets are open to other clients' pilots.
+    shared_account: bool = False  # Accepts that one client's pilots can read another's secrets.
     limits: Limits = Limits()
 
 
@@ -220,3 +222,40 @@ class SourceSettings(Table):
     """One `[[demand]]`. Each type of source adds its own keys in a subclass."""
 
     type: str
+
+
+_INDEX = must_match(r"[a-z0-9][a-z0-9._-]*", "must be lower-case letters, digits and ._-, with no sign first")
+
+
+class ExportSettings(Table):
+    url: str
+    index: Annotated[str, _INDEX] = "pilots"
+    username: str | None = None
+    password_file: FilePath | None = None
+    ca_file: FilePath | None = None
+    interval: Period = 10.0
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_server(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if "@" in url:
+            raise ValueError(
+                "must not hold a password, which would be logged: use username and password_file"
+            )
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError('must be an address such as "https://search.example.org:9200"')
+        if parts.query or parts.fragment:
+            raise ValueError("must have no query or fragment")
+        return url.rstrip("/")
+
+    @model_validator(mode="after")
+    def _has_whole_login(self) -> Self:
+        if (self.username is None) != (self.password_file is None):
+            raise ValueError("give both username and password_file, or neither")
+        return self
+
+    @property
+    def destination(self) -> str:
+        """Names the export's cursor, so a new destination is sent the whole history."""
+        return f"{self.url}/{self.index}"

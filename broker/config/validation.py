@@ -1,4 +1,4 @@
-"""Checks tables against their schemas, and puts what is wrong in an operator's words."""
+"""Validates tables against their schemas, and rewrites pydantic's errors for operators."""
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from broker.config.fields import IncludedText, Table
 from broker.model.scopes import NAME_PATTERN
 
 TableT = TypeVar("TableT", bound=Table)
+Errors = list[ErrorDetails]
 
 _NEEDS = {
     "string_type": "text in quotes",
@@ -63,54 +64,53 @@ class Validator:
     def report(self, origin: Origin, text: str) -> None:
         self.problems.append(origin.problem(text))
 
-    def attempt(self, schema: type[TableT], raw: object) -> TableT | list[ErrorDetails]:
+    def try_validate(self, schema: type[TableT], raw: object) -> TableT | Errors:
         key = (schema, frozen(raw))
         if key not in self._known:
             self._known[key] = self._validate(schema, raw)
-        result: TableT | list[ErrorDetails] = self._known[key]
+        result: TableT | Errors = self._known[key]
         return result
 
-    def whole(self, schema: type[TableT], raw: object, origin: Origin) -> TableT | None:
-        result = self.attempt(schema, raw)
+    def or_default(self, schema: type[TableT], raw: object) -> TableT:
+        """For keys whose problems were reported with their layer."""
+        result = self.try_validate(schema, raw)
+        return schema() if isinstance(result, list) else result
+
+    def validate(self, schema: type[TableT], raw: object, origin: Origin) -> TableT | None:
+        result = self.try_validate(schema, raw)
         if isinstance(result, list):
-            self.explain(result, schema, raw, origin)
+            self.report_errors(result, schema, raw, origin)
             return None
         return result
 
-    def part(
-        self, schema: type[Table], raw: object, origin: Origin, beside: Collection[str] = ()
+    def validate_layer(
+        self, schema: type[Table], raw: object, origin: Origin, also: Collection[str] = ()
     ) -> set[Key]:
-        """Check one layer, which another may complete. Returns the keys that are wrong in themselves."""
+        """Validate one layer, which later layers may complete. Returns the keys that are invalid."""
         result = self._validate(schema, raw)
-        errors = (
-            [error for error in result if not _is_about_the_whole(error)] if isinstance(result, list) else []
-        )
-        self.explain(errors, schema, raw, origin, beside)
+        errors = list(filter(_is_about_one_key, result)) if isinstance(result, list) else []
+        self.report_errors(errors, schema, raw, origin, also)
         return {error["loc"] for error in errors}
 
-    def explain(
-        self,
-        errors: list[ErrorDetails],
-        schema: type[Table],
-        raw: object,
-        origin: Origin,
-        beside: Collection[str] = (),
+    def report_errors(
+        self, errors: Errors, schema: type[Table], raw: object, origin: Origin, also: Collection[str] = ()
     ) -> None:
-        by_key: dict[Key, list[ErrorDetails]] = {}
+        """Report the errors. `also` has valid keys that are not in the schema, for suggestions."""
+        by_key: dict[Key, Errors] = {}
         for error in errors:
             key = error["loc"] if error["type"] == "missing" else _written_part(error["loc"], raw)
             by_key.setdefault(key, []).append(error)
-        for key, (error, *alternatives) in by_key.items():
+        for key, (error, *others) in by_key.items():
             if error["type"] == "extra_forbidden":
-                hint = _hint(schema, key, beside)
+                hint = _hint(schema, key, also)
                 if isinstance(error["input"], dict) and len(key) == 1 and hint.startswith("choose"):
-                    hint += _if_dotted(origin, str(key[0]))
+                    hint += _dotted_name_hint(origin, str(key[0]))
                 text = f"unknown key; {hint}"
             else:
-                text = _sentence(error, alternatives)
+                text = _sentence([error, *others])
             self.report(origin.at(*key), text)
 
-    def _validate(self, schema: type[TableT], raw: object) -> TableT | list[ErrorDetails]:
+    def _validate(self, schema: type[TableT], raw: object) -> TableT | Errors:
         try:
             return schema.model_validate(raw, context=self._context)
         except ValidationError as error:
@@ -118,7 +118,7 @@ class Validator:
 
 
 def frozen(raw: object) -> Hashable:
-    """Equal only for values that mean the same: 1 is not true, and a path depends on its file."""
+    """A cache key for a TOML value. It tells 1 from true, and equal paths in different folders apart."""
     if isinstance(raw, dict):
         return (dict, *[(key, frozen(value)) for key, value in raw.items()])
     if isinstance(raw, list):
@@ -127,22 +127,18 @@ def frozen(raw: object) -> Hashable:
 
 
 def tables_in(raw: Raw, key: str) -> Mapping[str, Raw]:
-    """The named tables under a key. What is no table has been reported already."""
-    found = raw.get(key)
-    return (
-        {name: each for name, each in found.items() if isinstance(each, dict)}
-        if isinstance(found, dict)
-        else {}
-    )
+    """The named tables under a key, without the values of other types."""
+    found = raw[key] if isinstance(raw.get(key), dict) else {}
+    return {name: each for name, each in found.items() if isinstance(each, dict)}
 
 
-def _is_about_the_whole(error: ErrorDetails) -> bool:
-    from_a_tables_own_rule = error["type"] == "value_error" and isinstance(error["input"], dict)
-    return error["type"] == "missing" or from_a_tables_own_rule
+def _is_about_one_key(error: ErrorDetails) -> bool:
+    from_model_validator = error["type"] == "value_error" and isinstance(error["input"], dict)
+    return error["type"] != "missing" and not from_model_validator
 
 
 def _written_part(location: Key, raw: Any) -> Key:
-    """Pydantic adds steps of its own, such as the members of a union."""
+    """The location without the steps that pydantic adds, such as the members of a union."""
     for index, step in enumerate(location):
         if not (step in raw if isinstance(raw, dict) else isinstance(raw, list) and isinstance(step, int)):
             return location[:index]
@@ -150,17 +146,17 @@ def _written_part(location: Key, raw: Any) -> Key:
     return location
 
 
-def _hint(schema: type[Table], key: Key, beside: Collection[str]) -> str:
-    """Where an unknown key may have been meant to go."""
+def _hint(schema: type[Table], key: Key, also: Collection[str]) -> str:
+    """Suggests the table that an unknown key belongs in, or a similar key."""
     table, name = key[:-1], str(key[-1])
     valid = _keys_at(schema, table)
-    if homes := [inner for inner in valid if name in _keys_at(schema, (*table, inner))]:
-        return f"it belongs in {' or '.join(homes)}"
-    valid += () if table else beside
+    if tables := [inner for inner in valid if name in _keys_at(schema, (*table, inner))]:
+        return f"it belongs in {' or '.join(tables)}"
+    valid += () if table else also
     return nearest(name, valid) if valid else "this table has none"
 
 
-def _if_dotted(origin: Origin, rest: str) -> str:
+def _dotted_name_hint(origin: Origin, rest: str) -> str:
     """TOML reads `[entries.ce.example.org]` as three tables."""
     named = len(origin.key) in (2, 4) and isinstance(origin.key[-1], str)
     return f'. A name with dots needs quotes: "{origin.key[-1]}.{rest}..."' if named else ""
@@ -174,16 +170,16 @@ def _keys_at(annotation: Any, key: Key) -> list[str]:
     return [name for member in get_args(annotation) for name in _keys_at(member, rest)]
 
 
-def _sentence(error: ErrorDetails, alternatives: list[ErrorDetails]) -> str:
+def _sentence(errors: Errors) -> str:
+    """For the errors at one key: a union gives one for each of its members."""
+    error, kinds = errors[0], [each["type"] for each in errors]
     kind, given, context = error["type"], error["input"], error.get("ctx", {})
-    if any(each["type"] == "finite_number" for each in (error, *alternatives)):
+    if "finite_number" in kinds:
         return "must be a finite number"
     if kind == "tuple_type" and isinstance(given, dict) and len(error["loc"]) == 1:
         return f"must be a list, not a table: a list of tables has two brackets, as in [[{error['loc'][0]}]]"
     if kind in _NEEDS:
-        needs = dict.fromkeys(
-            _NEEDS[each["type"]] for each in (error, *alternatives) if each["type"] in _NEEDS
-        )
+        needs = dict.fromkeys(_NEEDS[each] for each in kinds if each in _NEEDS)
         if "a number" in needs:
             needs.pop("a whole number", None)
         found = next((word for type_, word in _KINDS.items() if isinstance(given, type_)), "a date or time")

@@ -14,7 +14,7 @@ SettingsT = TypeVar("SettingsT", bound=SourceSettings)
 
 
 class SourceError(Exception):
-    """The source could not be read. Its last requests stand, and none of its pilots count as excess."""
+    """The source could not be read. Its last requests stay in force, and none of its pilots is excess."""
 
 
 class View(Protocol):
@@ -51,7 +51,7 @@ class View(Protocol):
 
 
 class Source(ABC, Generic[SettingsT]):
-    """One `[[demand]]`. Making one does no I/O. It is read once an interval, one call at a time."""
+    """One `[[demand]]`. The constructor does no I/O. It is read once an interval, one call at a time."""
 
     Settings: ClassVar[type[SourceSettings]]
 
@@ -60,7 +60,7 @@ class Source(ABC, Generic[SettingsT]):
         self.settings = settings
 
     def problems(self, config: Config) -> Sequence[tuple[str, str]]:
-        """Each of this source's keys that does not fit the rest of the file, and why."""
+        """The keys of this source that conflict with the rest of the file, each with the problem."""
         return ()
 
     def speaks_for(self, client: str) -> bool:

@@ -1,4 +1,4 @@
-"""`[[demand]] type = "static"`: one request that stands as long as it is in the file."""
+"""`[[demand]] type = "static"`: one fixed request."""
 
 from collections.abc import Sequence
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from importlib import resources
+from itertools import starmap
 
 from broker.backends.protocol import Batch
 from broker.config.effective import Config
@@ -51,9 +52,10 @@ def _settings(config: Config, place: Place, pilot: PilotSettings, glidein: Glide
     shape = slot.shape_of(pilot)
     retire_after, die_after = slot.lifetime(pilot.walltime) if pilot.walltime else ("", "")
     attributes = slot.attributes_of(config, place.entry, place.client)
-    # A stated version is only for the broker's matching: schedds choose their protocol by the slot's.
+    # A configured version is only for the broker's matching: schedds need the slot's real one.
     attributes = {name: value for name, value in attributes.items() if name.lower() != "condorversion"}
     attributes |= {slot.SUB_ENTRY: place.sub_entry, slot.BACKEND: place.backend}
+    startd_attrs = f"STARTD_ATTRS = {' '.join(attributes)}"
     values = {
         "collector": glidein.collector,
         "token": glidein.token_file.name,
@@ -62,23 +64,18 @@ def _settings(config: Config, place: Place, pilot: PilotSettings, glidein: Glide
         "idle_timeout": math.ceil(glidein.idle_timeout),
         "retire_after": retire_after,
         "die_after": die_after,
-        # A whole node is measured, not told.
+        # With a whole node, HTCondor detects the resources.
         "cpus": "" if pilot.whole_node else shape.cpus,
         "memory": "" if pilot.whole_node else shape.memory,
         "disk": "" if pilot.whole_node or not pilot.disk else shape.disk,
         "gpus": "100%" if pilot.whole_node and shape.gpus else shape.gpus or "",
-        "attributes": _lines(
-            [*(_attribute(*item) for item in attributes.items()), f"STARTD_ATTRS = {' '.join(attributes)}"]
-        ),
+        "attributes": _lines([*starmap(_attribute, attributes.items()), startd_attrs]),
         "settings": _lines(f"{name} = {_plain(value)}" for name, value in glidein.settings.items()),
     }
-    lists = {"setup": glidein.setup, "validate": [path.name for path in glidein.validate_scripts]}
-    return _lines(
-        [
-            *(f"readonly glidein_{name}={shlex.quote(str(value))}" for name, value in values.items()),
-            *(f"readonly glidein_{name}=({shlex.join(items)})" for name, items in lists.items()),
-        ]
-    )
+    words = {name: shlex.quote(str(value)) for name, value in values.items()}
+    words["setup"] = f"({shlex.join(glidein.setup)})"
+    words["validate"] = f"({shlex.join(path.name for path in glidein.validate_scripts)})"
+    return _lines(f"readonly glidein_{name}={word}" for name, word in words.items())
 
 
 def _lines(lines: Iterable[str]) -> str:
@@ -96,10 +93,8 @@ def _attribute(name: str, value: Scalar) -> str:
     if not isinstance(value, str):
         return f"{name} = {_plain(value)}"
     if re.search(r'[\x00-\x1f]|\\("|$)', value):
-        raise ValueError(
-            f"a slot cannot advertise the attribute {name}: "
-            "it has a control character, or a backslash at its end or before a quote"
-        )
+        problem = "it has a control character, or a backslash at its end or before a quote"
+        raise ValueError(f"a slot cannot advertise the attribute {name}: {problem}")
     # Ending a literal after each dollar sign keeps the configuration from seeing a macro.
     literals = ['"' + part.replace('"', '\\"') + '"' for part in re.split(r"(?<=\$)", value)]
     return f"{name} = {literals[0]}" if len(literals) == 1 else f"{name} = strcat({', '.join(literals)})"

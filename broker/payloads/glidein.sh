@@ -1,5 +1,5 @@
 #!/bin/bash
-# A glidein: lends this batch job to an HTCondor pool as one partitionable slot.
+# A glidein: joins an HTCondor pool, and offers this batch job's resources as one partitionable slot.
 # Its exit status and its last line on standard error say why it ended.
 # Setup lines run in this shell, so every global of ours starts with "glidein_".
 # shellcheck disable=SC2154  # The settings are assigned just below.
@@ -39,7 +39,7 @@ clean_up() {
 }
 
 # Runs a command so that a signal interrupts the wait, and ends the command and its children.
-patiently() {
+with_timeout() {
   timeout -k 5 "$@" </dev/null >"$glidein_dir/output" 2>&1 &
   glidein_child=$!
   wait "$glidein_child"
@@ -48,7 +48,7 @@ patiently() {
   ((status == 124)) && echo "no answer in $1" >>"$glidein_dir/output"
   return "$status"
 }
-its_words() { last_line "$glidein_dir/output"; }
+last_output() { last_line "$glidein_dir/output"; }
 
 run_setup() {
   local glidein_line glidein_number=0
@@ -86,7 +86,7 @@ size_slot() {
   local name memory=${SLURM_MEM_PER_NODE:-$((${SLURM_MEM_PER_CPU:-0} * ${SLURM_CPUS_ON_NODE:-0}))}
   glidein_slot_cpus=$glidein_cpus glidein_slot_memory=$glidein_memory
   # For all of a node's memory, which is less than the hardware has, Slurm sets no variable.
-  if [[ $SLURM_JOB_ID && $memory == 0 ]] && patiently 30s squeue -h --noconvert -j "$SLURM_JOB_ID" -O tres-alloc:; then
+  if [[ $SLURM_JOB_ID && $memory == 0 ]] && with_timeout 30s squeue -h --noconvert -j "$SLURM_JOB_ID" -O tres-alloc:; then
     memory=$(sed -n 's/.*\bmem=\([0-9]*\)M.*/\1/p' output)
   fi
   limit_slot cpus "$SLURM_CPUS_ON_NODE"
@@ -110,10 +110,10 @@ validate() {
     # The copy may be executed, and has no byte-order mark or carriage returns to hide its interpreter.
     LC_ALL=C sed $'1s/^\xef\xbb\xbf//; s/\r$//' "$glidein_files/$name" >"checks/$name"
     chmod u+x "checks/$name"
-    patiently 10m "./checks/$name"
+    with_timeout 10m "./checks/$name"
     status=$?
     cat output
-    ((status == 0)) || leave validation "validation by $name failed with status $status: $(its_words)"
+    ((status == 0)) || leave validation "validation by $name failed with status $status: $(last_output)"
   done
 }
 
@@ -123,12 +123,12 @@ unpack_tarball() {
     fetch=(curl -fsSL --retry 3 -o condor.tar "$glidein_tarball")
     command -v curl >/dev/null || fetch=(wget -nv -t 4 -O condor.tar "$glidein_tarball")
   fi
-  patiently 20m "${fetch[@]}" || leave no_htcondor "cannot fetch the HTCondor tarball: $(its_words)"
+  with_timeout 20m "${fetch[@]}" || leave no_htcondor "cannot fetch the HTCondor tarball: $(last_output)"
   sum=$(sha256sum <condor.tar)
   [[ ${sum%% *} == "$glidein_sha256" ]] ||
     leave checksum "the HTCondor tarball has the SHA-256 ${sum%% *}, not $glidein_sha256"
   mkdir condor
-  patiently 20m tar -xf condor.tar -C condor || leave no_htcondor "cannot unpack the HTCondor tarball: $(its_words)"
+  with_timeout 20m tar -xf condor.tar -C condor || leave no_htcondor "cannot unpack the HTCondor tarball: $(last_output)"
   rm condor.tar
 }
 
@@ -146,7 +146,7 @@ find_htcondor() {
   glidein_release=${master%/*/*}
   glidein_libexec=$glidein_release/libexec
   [[ ! -d $glidein_libexec/condor ]] || glidein_libexec+=/condor
-  # An HTCondor that started this job must lend it neither its settings nor its security sessions.
+  # Inherit neither settings nor security sessions from an HTCondor that started this job.
   unset "${!_CONDOR_@}" "${!_condor_@}" CONDOR_INHERIT CONDOR_PRIVATE_INHERIT CONDOR_PARENT_ID CONDOR_PROCD_ADDRESS \
     CONDOR_PROCD_ADDRESS_BASE CONDOR_IDS
   export CONDOR_CONFIG=$glidein_dir/condor_config
@@ -174,7 +174,7 @@ FILESYSTEM_DOMAIN = $glidein_name
 
 COLLECTOR_HOST = $glidein_collector
 CCB_ADDRESS = \$(COLLECTOR_HOST)
-# A schedd that takes itself for a neighbour would connect directly, past CCB.
+# A schedd with the same private network name would connect directly, past CCB.
 PRIVATE_NETWORK_NAME = $glidein_name
 USE_SHARED_PORT = false
 WANT_UDP_COMMAND_SOCKET = false
@@ -222,7 +222,7 @@ STARTD.DAEMON_SHUTDOWN = NumDynamicSlots =?= 0 && PartitionableSlot =?= true && 
 $glidein_settings
 STARTD_ATTRS = \$(STARTD_ATTRS) $(sed -n 's/^STARTD_ATTRS = //p' <<<"$glidein_attributes")
 STARTD_ATTRS = \$(STARTD_ATTRS) GLIDEIN_Job_Id GLIDEIN_ToRetire GLIDEIN_ToDie
-# It takes no other pilot for a job.
+# It never runs another pilot as a job.
 START = (\$(START)) && time() < GLIDEIN_ToRetire && TARGET.GlideinFactory is undefined
 END
 }
@@ -233,7 +233,7 @@ start_htcondor() {
     left=$((glidein_die_after - $(age)))
     ((left > 0)) || leave fine "it reached its wall time before HTCondor could start"
   fi
-  patiently 2m "$glidein_release/bin/condor_config_val" START || leave htcondor "HTCondor cannot start: $(its_words)"
+  with_timeout 2m "$glidein_release/bin/condor_config_val" START || leave htcondor "HTCondor cannot start: $(last_output)"
   timeout --foreground -s QUIT -k 25 "$left" "$glidein_release/sbin/condor_master" -f </dev/null >log/output 2>&1 &
   glidein_master=$!
 }
@@ -243,7 +243,7 @@ is_running() { kill -0 "$glidein_master" 2>/dev/null && ! grep -qs 'The STARTD (
 
 has_joined() {
   compgen -G 'log/StarterLog.slot*' >/dev/null && return
-  patiently 20s "$glidein_release/bin/condor_status" -constraint "UidDomain == \"$glidein_name\"" -af UidDomain &&
+  with_timeout 20s "$glidein_release/bin/condor_status" -constraint "UidDomain == \"$glidein_name\"" -af UidDomain &&
     grep -qx "$glidein_name" output
 }
 
@@ -256,7 +256,7 @@ join_pool() {
       [[ $trouble ]] || check_startd
       (($(age) < ${glidein_retire_after:-2147483647})) || [[ $trouble ]] || return 0
     elif ((SECONDS - began < 30)) || { [[ ! $trouble ]] && ((SECONDS - began < 300)); }; then
-      patiently 1m sleep $((pause++ / 10 + 1))
+      with_timeout 1m sleep $((pause++ / 10 + 1))
       continue
     fi
     leave never_joined "it never joined the pool at $glidein_collector: ${trouble:-the collector does not list its slot}"
@@ -273,7 +273,7 @@ check_startd() {
 }
 
 await_end() {
-  while is_running; do patiently 1m sleep 2; done
+  while is_running; do with_timeout 1m sleep 2; done
   (($(age) < ${glidein_die_after:-2147483647})) || leave fine "it reached its wall time"
   check_startd
   grep -qs 'No resources have been claimed' log/StartLog* && leave fine "it left for lack of work"

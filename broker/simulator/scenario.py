@@ -80,7 +80,7 @@ class Scenario(Table):
 def load_scenario(path: Path, configs: Iterable[Config]) -> Scenario:
     """Raises ConfigError, also where it does not fit a configuration that it is to be played against."""
     validator = Validator(path.parent)
-    scenario = validator.whole(Scenario, read_toml(path, path.parent), Origin(path))
+    scenario = validator.validate(Scenario, read_toml(path, path.parent), Origin(path))
     if scenario is None:
         raise ConfigError(validator.problems)
     if problems := [Problem(path, *each) for config in configs for each in scenario.problems(config)]:

@@ -11,7 +11,7 @@ from broker.accounting.export import exporter
 from broker.accounting.export.exporter import Exporter
 from broker.accounting.export.server import ExportError
 from broker.config.errors import ConfigError
-from broker.config.export import ExportSettings
+from broker.config.tables import ExportSettings
 from broker.model.pilots import Outcome
 from broker.model.records import Terms
 from broker.store import history, tables

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import Annotated, get_args
 
 import pytest
@@ -71,7 +72,7 @@ def schemas_in(annotation):
 def test_every_key_of_every_table_is_named_in_the_docs():
     backends = [point.load() for point in entry_points(group="pilot_broker.backends")]
     roots = [*SECTIONS.values(), *(each.Options for each in backends)]
-    roots += [each.Settings for each in (*backends, *parts.SOURCE_TYPES.values())]
+    roots += [each.Settings for each in (*backends, *map(resolve_name, parts.SOURCE_TYPES.values()))]
     text = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`\n]+`", text, re.DOTALL))))
     schemas = set().union(*map(schemas_in, roots))

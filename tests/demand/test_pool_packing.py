@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker.demand.pool.packing import Jobs, Shape, Site, Space, Supply, pack
+from broker.demand.pool.packing import Jobs, Shape, Site, Slots, Supply, pack
 
 SMALL = Shape(1, 1000, 0, 0)
 FOUR_CORES = Shape(4, 8000, 10**6, 0)
@@ -55,8 +55,8 @@ def test_jobs_that_match_several_entries_are_split(number, supplies, expected):
 
 
 def test_free_slots_of_a_matching_kind_come_first():
-    assert pilots(8, spaces=[Space(0, Shape(2, 8000, 1, 0), 2)], a=WIDE) == {"a": 1}
-    assert pilots(8, spaces=[Space(1, FOUR_CORES, 2)], a=WIDE) == {"a": 2}
+    assert pilots(8, spaces=[Slots(0, Shape(2, 8000, 1, 0), 2)], a=WIDE) == {"a": 1}
+    assert pilots(8, spaces=[Slots(1, FOUR_CORES, 2)], a=WIDE) == {"a": 2}
 
 
 def test_small_jobs_fill_what_large_ones_leave():
@@ -82,7 +82,7 @@ groups = st.builds(
     lambda n, need, fit: Jobs(n, dict.fromkeys(fit, need)), st.integers(1, 40), needs, st.sets(kinds)
 )
 queues = st.lists(groups, max_size=5)
-free_slots = st.lists(st.builds(Space, kinds, shapes, st.integers(1, 3)), max_size=3)
+free_slots = st.lists(st.builds(Slots, kinds, shapes, st.integers(1, 3)), max_size=3)
 supplies = st.builds(Supply, st.integers(0, 12), st.just(0), st.just(0), st.integers(0, 3), st.booleans())
 grids = st.lists(st.tuples(kinds, shapes, supplies), max_size=4).map(
     lambda rows: [Site(f"e{index}", *row) for index, row in enumerate(rows)]

@@ -9,7 +9,7 @@ import structlog
 
 from broker.accounting.export import server
 from broker.config.effective import Config
-from broker.config.export import ExportSettings
+from broker.config.tables import ExportSettings
 from broker.model.records import Pilot
 from broker.store import history
 from broker.store.database import StoreError

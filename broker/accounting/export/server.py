@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import aiohttp
 
 from broker.accounting.export.documents import document, document_id, template
-from broker.config.export import ExportSettings
+from broker.config.tables import ExportSettings
 from broker.model.records import Pilot
 
 _TIMEOUT = aiohttp.ClientTimeout(total=60)

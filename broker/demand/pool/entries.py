@@ -1,11 +1,11 @@
-"""What each entry can do for a client: the slot that it offers, and the pilots that it has and may have."""
+"""For one client, the slot that each entry's pilots offer, and the pilots that the entry has."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from broker.config.effective import Config
 from broker.demand.pool import slot
-from broker.demand.pool.messages import Offer, Tag
+from broker.demand.pool.messages import Offer, PilotId
 from broker.demand.pool.packing import Shape, Supply
 from broker.demand.protocol import View
 from broker.model import scopes
@@ -13,11 +13,11 @@ from broker.model.pilots import PilotRef, State
 
 
 def offers(config: Config, client: str, entries: Iterable[str], now: float) -> Iterator[Offer]:
-    """A pilot may go in by any sub-entry, so an entry offers what all of them do."""
+    """A pilot may use any sub-entry, so an entry offers only what all its sub-entries have."""
     for entry in (config.entries[name] for name in entries):
-        ways_in = [sub for sub in entry.sub_entries.values() if sub.launch(client)]
-        ways_in = [sub for sub in ways_in if sub.enabled] or ways_in
-        pilots = [launch.pilot for sub in ways_in if (launch := sub.launch(client))]
+        sub_entries = [sub for sub in entry.sub_entries.values() if sub.launch(client)]
+        sub_entries = [sub for sub in sub_entries if sub.enabled] or sub_entries
+        pilots = [launch.pilot for sub in sub_entries if (launch := sub.launch(client))]
         if not pilots or not entry.allows(client):
             continue
         walltime = min((pilot.walltime for pilot in pilots if pilot.walltime), default=None)
@@ -37,7 +37,7 @@ def offers(config: Config, client: str, entries: Iterable[str], now: float) -> I
         )
 
 
-def unsized(config: Config, client: str, entries: Iterable[str]) -> Iterator[str]:
+def of_unknown_size(config: Config, client: str, entries: Iterable[str]) -> Iterator[str]:
     """Entries whose glidein takes a whole node of a size that the file does not give."""
     for entry in (config.entries[name] for name in entries):
         launches = (sub.launch(client) for sub in entry.sub_entries.values() if sub.enabled)
@@ -48,33 +48,33 @@ def unsized(config: Config, client: str, entries: Iterable[str]) -> Iterator[str
 
 
 @dataclass
-class Census:
-    """One client's live pilots at one entry, set against those that its pool knows."""
+class LivePilots:
+    """One client's live pilots at one entry, compared with the slots in its pool."""
 
-    live: dict[Tag, PilotRef] = field(default_factory=dict)
+    live: dict[PilotId, PilotRef] = field(default_factory=dict)
     absent: list[PilotRef] = field(default_factory=list)  # Running, but not in the pool.
     lagging: int = 0  # In the pool, though the back end still shows them as idle.
-    overdue: int = 0
+    overdue: int = 0  # Idle for longer than `stall_after`.
 
 
-def census(view: View, client: str, entry: str, joined: frozenset[Tag], now: float) -> Census:
-    found = Census()
-    patience = view.config.upkeep_of(entry).stall_after
+def live_pilots(view: View, client: str, entry: str, joined: frozenset[PilotId], now: float) -> LivePilots:
+    found = LivePilots()
+    stall_after = view.config.upkeep_of(entry).stall_after
     for place in view.places(entry):
         for state in State if place.client == client else ():
             for pilot in view.pilots(place, state):
-                tag = (place.backend, pilot.job_id)
-                found.live[tag] = pilot
-                if state is State.RUNNING and tag not in joined:
+                key = (place.backend, pilot.job_id)
+                found.live[key] = pilot
+                if state is State.RUNNING and key not in joined:
                     found.absent.append(pilot)
-                elif state is State.IDLE and tag in joined:
+                elif state is State.IDLE and key in joined:
                     found.lagging += 1
-                elif state is State.IDLE and patience is not None and now - pilot.submitted > patience:
+                elif state is State.IDLE and stall_after is not None and now - pilot.submitted > stall_after:
                     found.overdue += 1
     return found
 
 
-def supply(view: View, client: str, entry: str, pilots: Census) -> Supply:
+def supply(view: View, client: str, entry: str, pilots: LivePilots) -> Supply:
     counts = view.counts(scopes.entry_client(entry, client))
     queued = counts.idle - pilots.lagging
     return Supply(

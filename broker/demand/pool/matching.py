@@ -1,4 +1,4 @@
-"""Matches groups of jobs with slots, by HTCondor's own rules. It runs only in the worker."""
+"""Matches groups of jobs with slots, by HTCondor's own rules. Runs only in a worker process."""
 
 import math
 from collections import Counter
@@ -7,21 +7,21 @@ from contextlib import suppress
 
 from classad2 import ClassAd, ClassAdException, ExprTree, Value
 
-from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, Wanted
-from broker.demand.pool.packing import Jobs, Shape, Site, Space, Supply, pack
+from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, PoolDemand
+from broker.demand.pool.packing import Jobs, Shape, Site, Slots, Supply, pack
 from broker.demand.pool.slot import ANY_DISK
-from broker.model.units import MB
+from broker.model.units import megabytes
 
 RESOURCES = ("Cpus", "Memory", "Disk", "GPUs")  # In the order of `Shape`.
 _REQUESTS = [ExprTree(f"MY.Request{name}") for name in RESOURCES]
 _LEAST = Shape(cpus=1, memory=1, disk=0, gpus=0)
 _REQUIREMENTS = ExprTree("MY.Requirements")
 _MOST_REASONS = 20
-# What the HTCondor of any glidein advertises, as far as condor_submit asks for it unbidden.
+# What the HTCondor of any glidein advertises, of the attributes that condor_submit requires by itself.
 _STANDARD = {
     "Arch": "X86_64",
     "OpSys": "LINUX",
-    "CondorVersion": "$CondorVersion: 23.0.0 2023-09-29 $",  # The least that a node is taken to have.
+    "CondorVersion": "$CondorVersion: 23.0.0 2023-09-29 $",  # The oldest that a node is assumed to have.
     "PartitionableSlot": True,
     "FileSystemDomain": "glidein",
     "UidDomain": "glidein",
@@ -41,33 +41,25 @@ def wanted(
     offers: Sequence[Offer],
     supplies: Mapping[str, Supply],
     starting: Mapping[str, int],
-) -> Wanted:
+) -> PoolDemand:
     """The idle pilots to keep, given the free slots and each entry's pilots that are about to join."""
     ads = [ClassAd(group.ad) for group in groups]
-    kinds = _Kinds({name for ad in ads for name in outside_references(ad, ad)})
+    kinds = _SlotKinds({name for ad in ads for name in outside_references(ad, ad)})
     offered = [offer_ad(offer) for offer in offers]
     sites = [
         Site(offer.entry, kinds.of(ad), offer.shape, supplies[offer.entry])
         for offer, ad in zip(offers, offered, strict=True)
     ]
     # No two slots have the same free disk, so the packing alone compares it.
-    spaces = [Space(kinds.of(_sized(ClassAd(s.ad), s.room._replace(disk=ANY_DISK))), s.room) for s in free]
-    spaces += [
-        Space(site.kind, site.shape, starting[site.entry]) for site in sites if starting.get(site.entry)
-    ]
-    jobs = [
-        Jobs(
-            group.number,
-            {kind: _need(ad, slot) for kind, slot in enumerate(kinds.ads) if ad.symmetricMatch(slot)},
-        )
-        for group, ad in zip(groups, ads, strict=True)
-    ]
+    spaces = [Slots(kinds.of(_sized(ClassAd(s.ad), s.room._replace(disk=ANY_DISK))), s.room) for s in free]
+    spaces += [Slots(s.kind, s.shape, starting[s.entry]) for s in sites if starting.get(s.entry)]
+    jobs = [Jobs(group.number, kinds.needs(ad)) for group, ad in zip(groups, ads, strict=True)]
     packing = pack(jobs, spaces, sites)
-    misfits = [
-        (group, ad, left) for group, ad, left in zip(groups, ads, packing.unplaced, strict=True) if left
-    ]
+    unmatched = [(group, ad, n) for group, ad, n in zip(groups, ads, packing.unplaced, strict=True) if n]
     distinct = {(site.kind, site.shape): kinds.ads[site.kind] for site in sites}
-    return Wanted(packing.pilots, _explain(misfits, [(ad, shape) for (_, shape), ad in distinct.items()]))
+    return PoolDemand(
+        packing.pilots, _explain(unmatched, [(ad, shape) for (_, shape), ad in distinct.items()])
+    )
 
 
 def offer_ad(offer: Offer) -> ClassAd:
@@ -96,8 +88,8 @@ def _sized(slot: ClassAd, room: Shape) -> ClassAd:
     return slot
 
 
-class _Kinds:
-    """Sorts slots by the attributes that decide a match, so that each kind is matched once."""
+class _SlotKinds:
+    """Groups slots by the attributes that decide a match, so that each kind is matched only once."""
 
     def __init__(self, looked_at: set[str]) -> None:
         self._names = sorted(looked_at | {"start"})
@@ -106,19 +98,19 @@ class _Kinds:
 
     def of(self, slot: ClassAd) -> int:
         direct = [name for name in self._names if name in slot]
-        names = {
-            *direct,
-            *(inner.lower() for name in direct for inner in slot.internalRefs(slot.lookup(name))),
-        }
-        key = tuple((name, repr(slot.lookup(name))) for name in sorted(names) if name in slot)
+        indirect = [inner.lower() for name in direct for inner in slot.internalRefs(slot.lookup(name))]
+        key = tuple((name, repr(slot.lookup(name))) for name in sorted({*direct, *indirect}) if name in slot)
         if key not in self._known:
             self._known[key] = len(self.ads)
             self.ads.append(slot)
         return self._known[key]
 
+    def needs(self, job: ClassAd) -> dict[int, Shape]:
+        return {kind: _need(job, slot) for kind, slot in enumerate(self.ads) if job.symmetricMatch(slot)}
+
 
 def amount(value: object) -> int:
-    """Zero for what is no number."""
+    """Rounded up; zero for anything but a number."""
     if isinstance(value, int | float) and not isinstance(value, Value) and math.isfinite(value):
         return math.ceil(value)
     return 0
@@ -130,11 +122,11 @@ def _need(job: ClassAd, slot: ClassAd) -> Shape:
 
 
 def _explain(
-    misfits: Sequence[tuple[JobGroup, ClassAd, int]], offers: Sequence[tuple[ClassAd, Shape]]
+    unmatched: Sequence[tuple[JobGroup, ClassAd, int]], offers: Sequence[tuple[ClassAd, Shape]]
 ) -> list[str]:
     numbers: Counter[str] = Counter()
     examples: dict[str, str] = {}
-    for group, ad, left in misfits:
+    for group, ad, left in unmatched:
         reason = _reason(ad, offers)
         numbers[reason] += left
         examples.setdefault(reason, group.example)
@@ -163,21 +155,17 @@ def _reason(job: ClassAd, offers: Sequence[tuple[ClassAd, Shape]]) -> str:
             too_small, key=lambda pair: sum(n / max(h, 1) for h, n in zip(*pair, strict=True) if n > h)
         )
         short = [index for index in range(len(shape)) if need[index] > shape[index]]
-        return f"it needs {_words(need, short)}, and the nearest entry offers {_words(shape, short)}"
+        return f"it needs {_describe(need, short)}, and the nearest entry offers {_describe(shape, short)}"
     if refused:
         return "the START setting of each entry that it accepts refuses it"
-    unknown = sorted(
-        name for name in outside_references(job, ["Requirements"]) if all(name not in ad for ad, _ in offers)
-    )
+    required = outside_references(job, ["Requirements"])
+    unknown = sorted(name for name in required if all(name not in ad for ad, _ in offers))
     hint = f" (no entry has the attribute {', '.join(unknown)})" if unknown else ""
     return f"no entry meets its requirements{hint}: {job.get('Requirements')!r:.300}"
 
 
-def _words(shape: Shape, which: Sequence[int]) -> str:
-    words = (
-        f"{shape.cpus} core{'s' * (shape.cpus != 1)}",
-        f"{shape.memory} MB of memory",
-        f"{-(-shape.disk * 1024 // MB)} MB of disk",
-        f"{shape.gpus} GPU{'s' * (shape.gpus != 1)}",
-    )
+def _describe(shape: Shape, which: Sequence[int]) -> str:
+    cpus, memory, disk, gpus = shape
+    sizes = f"{memory} MB of memory", f"{megabytes(disk * 1024)} MB of disk"
+    words = f"{cpus} core{'s' * (cpus != 1)}", *sizes, f"{gpus} GPU{'s' * (gpus != 1)}"
     return " and ".join(words[index] for index in which)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from broker.demand.pool.packing import Shape
 
-Tag = tuple[str, str]  # A pilot's back end and job id.
+PilotId = tuple[str, str]  # A pilot's back end and job id.
 
 
 class Offer(NamedTuple):
-    """The slot that a pilot of an entry would bring."""
+    """The slot that a pilot of an entry would add to the pool."""
 
     entry: str
     shape: Shape
@@ -20,16 +20,16 @@ class Offer(NamedTuple):
 class FreeSlot(NamedTuple):
     ad: str
     room: Shape
-    pilot: Tag | None  # Set if it is one of the client's pilots of this broker.
+    pilot: PilotId | None  # Set if it is one of the client's pilots of this broker.
 
 
-class Survey(NamedTuple):
-    """What a collector knows."""
+class PoolState(NamedTuple):
+    """The result of querying the collector."""
 
     schedds: Mapping[str, str]  # Name to ad.
     free: Sequence[FreeSlot]
-    joined: frozenset[Tag]
-    job_attributes: frozenset[str]  # Those that the slots and the offers look at.
+    joined: frozenset[PilotId]
+    job_attributes: frozenset[str]  # Those that the START expressions of slots and offers refer to.
 
 
 class JobGroup(NamedTuple):
@@ -38,6 +38,6 @@ class JobGroup(NamedTuple):
     example: str  # One job's id and schedd.
 
 
-class Wanted(NamedTuple):
+class PoolDemand(NamedTuple):
     pilots: Mapping[str, int]  # By entry.
-    misfits: Sequence[str]  # A sentence for each reason why jobs fit nowhere.
+    unmatched: Sequence[str]  # A sentence for each reason why jobs fit nowhere.

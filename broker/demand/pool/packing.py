@@ -1,4 +1,4 @@
-"""Packs jobs into free slots and pilots, and splits the pilots among entries. Pure."""
+"""Packs jobs into free slots and pilots, and splits the pilots among entries."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -22,14 +22,14 @@ class Shape(NamedTuple):
 
 
 class Jobs(NamedTuple):
-    """Jobs that are alike. Slots that no job tells apart, their sizes aside, are of one kind."""
+    """Identical jobs. Slots are of one kind if they differ only in size, for the purpose of matching."""
 
     number: int
     needs: Mapping[int, Shape]  # What one job takes of each kind of slot that it matches.
 
 
-class Space(NamedTuple):
-    """Equal slots with room to spare."""
+class Slots(NamedTuple):
+    """Identical slots, and the free resources of each."""
 
     kind: int
     room: Shape
@@ -58,13 +58,13 @@ class Packing(NamedTuple):
     unplaced: list[int]  # For each of the given `Jobs`, how many fit nowhere.
 
 
-def pack(jobs: Sequence[Jobs], spaces: Sequence[Space], sites: Sequence[Site]) -> Packing:
-    """Each job goes into one free slot or one pilot. Only one that waits on an overdue pilot gets two."""
-    packing = _steady(jobs, spaces, sites)
+def pack(jobs: Sequence[Jobs], spaces: Sequence[Slots], sites: Sequence[Site]) -> Packing:
+    """Each job goes into one free slot or one pilot. A job whose pilot is overdue gets a second one."""
+    packing = _stable_fit(jobs, spaces, sites)
     if not any(site.supply.overdue for site in sites):
         return packing
     # The overdue pilots stay requested, so that they keep their place in the site's queue.
-    elsewhere = _steady(jobs, spaces, [_without_overdue(site) for site in sites]).pilots
+    elsewhere = _stable_fit(jobs, spaces, [_without_overdue(site) for site in sites]).pilots
     for site in sites:
         if site.supply.is_open and not site.supply.overdue and elsewhere[site.entry]:
             packing.pilots[site.entry] = max(packing.pilots[site.entry], elsewhere[site.entry])
@@ -78,8 +78,8 @@ def _without_overdue(site: Site) -> Site:
     return site._replace(supply=supply._replace(queued=supply.queued - supply.overdue, is_open=False))
 
 
-def _steady(jobs: Sequence[Jobs], spaces: Sequence[Space], sites: Sequence[Site]) -> Packing:
-    """Filling the queued pilots first keeps the split still, unless it takes more than packing afresh."""
+def _stable_fit(jobs: Sequence[Jobs], spaces: Sequence[Slots], sites: Sequence[Site]) -> Packing:
+    """Fill queued pilots first, so that the split stays stable, unless that needs more submissions."""
 
     def to_submit(packing: Packing) -> int:
         return sum(max(packing.pilots[site.entry] - site.supply.queued, 0) for site in sites)
@@ -91,19 +91,12 @@ def _steady(jobs: Sequence[Jobs], spaces: Sequence[Space], sites: Sequence[Site]
 
 
 def _first_fit(
-    jobs: Sequence[Jobs], spaces: Sequence[Space], sites: Sequence[Site], *, queued_first: bool
+    jobs: Sequence[Jobs], spaces: Sequence[Slots], sites: Sequence[Site], *, queued_first: bool
 ) -> Packing:
     """The jobs with the fewest entries go first, and among those the largest."""
     packing = Packing(Counter(), [0] * len(jobs))
     sites = sorted(sites, key=lambda site: (-site.supply.overdue, site.entry))
-    choices = [
-        {
-            site: each
-            for site in sites
-            if (need := group.needs.get(site.kind)) and (each := site.shape.holds(need))
-        }
-        for group in jobs
-    ]
+    choices = [_jobs_per_pilot(group, sites) for group in jobs]
 
     def order(index: int) -> tuple[int, ...]:
         largest = max(jobs[index].needs.values(), default=Shape(0, 0, 0, 0))
@@ -116,14 +109,19 @@ def _first_fit(
             continue
         chosen = _split(left, choices[index], packing.pilots, queued_first)
         packing.pilots.update({site.entry: count for site, count in chosen.items()})
-        left, rests = _fill(left, needs, [Space(site.kind, site.shape, n) for site, n in chosen.items()])
+        left, rests = _fill(left, needs, [Slots(site.kind, site.shape, n) for site, n in chosen.items()])
         spaces = [*spaces, *rests]
         packing.unplaced[index] = left
     return packing
 
 
-def _fill(jobs: int, needs: Mapping[int, Shape], spaces: Sequence[Space]) -> tuple[int, list[Space]]:
-    """The jobs that are left over, and the room that is."""
+def _jobs_per_pilot(jobs: Jobs, sites: Sequence[Site]) -> dict[Site, int]:
+    fitting = {site: site.shape.holds(jobs.needs[site.kind]) for site in sites if site.kind in jobs.needs}
+    return {site: count for site, count in fitting.items() if count}
+
+
+def _fill(jobs: int, needs: Mapping[int, Shape], spaces: Sequence[Slots]) -> tuple[int, list[Slots]]:
+    """Returns the number of jobs that did not fit, and the remaining free resources."""
     after = []
     for space in spaces:
         need = needs.get(space.kind) if jobs else None
@@ -135,12 +133,12 @@ def _fill(jobs: int, needs: Mapping[int, Shape], spaces: Sequence[Space]) -> tup
         full, rest = divmod(placed, each)
         for number, taken in ((full, each), (min(rest, 1), rest), (space.number - full - min(rest, 1), 0)):
             if number and (room := space.room.less(need, taken)).cpus:
-                after.append(Space(space.kind, room, number))
+                after.append(Slots(space.kind, room, number))
     return jobs, after
 
 
 def _split(jobs: int, holds: Mapping[Site, int], planned: Counter[str], queued_first: bool) -> Counter[Site]:
-    """Pilots for the jobs: those that are queued, then new ones where there is room, then past the limits.
+    """Choose pilots for the jobs: queued ones, then new ones within the limits, then new ones past them.
 
     Asking past a limit, or of a closed entry, submits nothing, but gives `why` a reason to show.
     """
@@ -152,7 +150,7 @@ def _split(jobs: int, holds: Mapping[Site, int], planned: Counter[str], queued_f
             chosen[site] += count
             jobs -= count * holds[site]
 
-    def deal(room: dict[Site, int]) -> None:
+    def spread(room: dict[Site, int]) -> None:
         while jobs > 0 and (room := {site: left for site, left in room.items() if left > 0}):
             rounds = max(min(jobs // sum(holds[site] for site in room), *room.values()), 1)
             for site in sorted(room, key=preference):
@@ -166,6 +164,6 @@ def _split(jobs: int, holds: Mapping[Site, int], planned: Counter[str], queued_f
         for site in holds:
             take(site, site.supply.queued - planned[site.entry])
     opened = [site for site in holds if site.supply.is_open]
-    deal({site: site.supply.room - planned[site.entry] - chosen[site] for site in opened})
-    deal(dict.fromkeys(opened or holds, jobs))
+    spread({site: site.supply.room - planned[site.entry] - chosen[site] for site in opened})
+    spread(dict.fromkeys(opened or holds, jobs))
     return chosen

@@ -1,4 +1,4 @@
-"""Asks a pool's collector and schedds. It runs only in the worker, since the bindings hold the GIL."""
+"""Queries a pool's collector and schedds, in a worker process, since the bindings hold the GIL."""
 
 import re
 from collections import defaultdict
@@ -9,10 +9,10 @@ from htcondor2 import AdType, Collector, QueryOpts, Schedd
 
 from broker.demand.pool import matching, slot
 from broker.demand.pool.matching import RESOURCES, amount, offer_ad, outside_references
-from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, Survey, Tag
+from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, PilotId, PoolState
 from broker.demand.pool.packing import Shape
 
-# Scheduler, grid and local jobs take no slot, and a pilot is no demand for another.
+# Scheduler, grid and local jobs take no slot, and an idle pilot must not cause more pilots.
 _IDLE = "JobStatus == 1 && !member(JobUniverse, {7, 9, 12}) && GlideinFactory is undefined"
 _MAY_HAVE_ROOM = 'DynamicSlot =!= true && Activity =?= "Idle" && State =!= "Drained"'
 _TAGS = (slot.FACTORY, slot.CLIENT, slot.BACKEND, slot.JOB_ID)
@@ -25,23 +25,23 @@ class Reader:
 
     wanted = staticmethod(matching.wanted)
 
-    def survey(self, broker_name: str, client: str, offers: Sequence[Offer]) -> Survey:
+    def state(self, broker_name: str, client: str, offers: Sequence[Offer]) -> PoolState:
         collector = Collector(self._collector)
         schedds = collector.query(AdType.Schedd, projection=["Name", "MyAddress", "CondorVersion"])
         others = collector.query(
             AdType.Startd, f"!({_MAY_HAVE_ROOM})", ["Name", "DynamicSlot", "Activity", *RESOURCES, *_TAGS]
         )
-        at_work = defaultdict(list)
+        busy = defaultdict(list)
         for ad in others:
             if ad.get("DynamicSlot") is True and ad.get("Activity") != "Idle":
-                at_work[re.sub(r"_\d+@", "@", ad["Name"], count=1)].append(_shape(ad))
+                busy[re.sub(r"_\d+@", "@", ad["Name"], count=1)].append(_shape(ad))
         slots = collector.query(AdType.Startd, _MAY_HAVE_ROOM)
-        free = [(ad, room) for ad in slots if min((room := _room(ad, at_work[ad["Name"]]))[:2]) > 0]
+        free = [(ad, room) for ad in slots if min((room := _room(ad, busy[ad["Name"]]))[:2]) > 0]
         starts = [*(ad for ad, _ in free), *map(offer_ad, offers)]
-        return Survey(
+        return PoolState(
             schedds={ad["Name"]: repr(ad) for ad in schedds},
-            free=[FreeSlot(repr(ad), room, _tag(ad, broker_name, client)) for ad, room in free],
-            joined=frozenset(tag for ad in (*slots, *others) if (tag := _tag(ad, broker_name, client))),
+            free=[FreeSlot(repr(ad), room, _pilot_id(ad, broker_name, client)) for ad, room in free],
+            joined=frozenset(tag for ad in (*slots, *others) if (tag := _pilot_id(ad, broker_name, client))),
             job_attributes=frozenset(name for ad in starts for name in outside_references(ad, ["Start"])),
         )
 
@@ -74,7 +74,7 @@ class Reader:
         return sorted(found)
 
 
-def _tag(ad: ClassAd, broker_name: str, client: str) -> Tag | None:
+def _pilot_id(ad: ClassAd, broker_name: str, client: str) -> PilotId | None:
     its_broker, its_client, backend, job_id = (str(ad.get(name, "")) for name in _TAGS)
     return (backend, job_id) if (its_broker, its_client) == (broker_name, client) and job_id else None
 
@@ -83,11 +83,11 @@ def _shape(ad: ClassAd, prefix: str = "") -> Shape:
     return Shape(*(amount(ad.eval(prefix + name)) if prefix + name in ad else 0 for name in RESOURCES))
 
 
-def _room(ad: ClassAd, at_work: Iterable[Shape]) -> Shape:
-    """What no job runs in yet. A slot that is claimed but idle is room, for its job still shows as idle."""
+def _room(ad: ClassAd, busy: Iterable[Shape]) -> Shape:
+    """A slot's free resources. A claimed but idle slot is free, since its job still shows as idle."""
     if ad.get("PartitionableSlot") is not True:
         return _shape(ad)
     room = _shape(ad, "TotalSlot")
-    for taken in at_work:
+    for taken in busy:
         room = room.less(taken)
     return room

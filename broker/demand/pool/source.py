@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -13,8 +13,8 @@ from broker.config.errors import nearest
 from broker.config.fields import Items, Name, Period
 from broker.config.tables import SourceSettings
 from broker.demand.pool import entries
-from broker.demand.pool.entries import Census
-from broker.demand.pool.messages import JobGroup, Offer, Survey, Tag, Wanted
+from broker.demand.pool.entries import LivePilots
+from broker.demand.pool.messages import JobGroup, Offer, PilotId, PoolDemand, PoolState
 from broker.demand.protocol import Source, SourceError, View
 from broker.model.pilots import PilotRef
 from broker.model.requests import Notice, Reading, Request
@@ -33,8 +33,7 @@ class PoolSettings(SourceSettings):
     timeout: Period = 20.0
 
 
-@dataclass(frozen=True, slots=True)
-class _Queue:
+class _Queue(NamedTuple):
     """A schedd's last answer."""
 
     location: str
@@ -58,14 +57,11 @@ class PoolSource(Source[PoolSettings]):
             if name not in config.entries:
                 found.append(("entries", f'there is no entry "{name}"; {nearest(name, config.entries)}'))
             elif not any(entries.offers(config, client, [name], 0)):
-                found.append(
-                    ("entries", f'the entry "{name}" has no pilot for "{client}", or does not allow it')
-                )
+                text = f'the entry "{name}" has no pilot for "{client}", or does not allow it'
+                found.append(("entries", text))
         used = [name for name in self.settings.entries or config.entries if name in config.entries]
-        for name in entries.unsized(config, client, used):
-            text = (
-                f'the entry "{name}" takes whole nodes, and jobs cannot be counted into nodes of unknown size'
-            )
+        for name in entries.of_unknown_size(config, client, used):
+            text = f'the entry "{name}" takes whole nodes, whose size is needed to pack jobs into them'
             found.append(("client", f"{text}: give it the pilot.cpus and pilot.memory of its smallest node"))
         return found
 
@@ -77,16 +73,16 @@ class PoolSource(Source[PoolSettings]):
         names = dict.fromkeys(self.settings.entries or config.entries)
         offers = list(entries.offers(config, self.settings.client, names, now))
         try:
-            if problem := await self._ask("constraint_problem"):
+            if problem := await self._call("constraint_problem"):
                 raise SourceError(problem)
             # Slots first: a job that starts between the two queries then lowers demand, never raises it.
-            survey: Survey = await self._ask("survey", config.broker.name, self.settings.client, offers)
+            state: PoolState = await self._call("state", config.broker.name, self.settings.client, offers)
         except WorkerError as error:
             last = self._last if now - self._last_at < REMEMBERED_FOR else Reading(())
             notice = self._notice(f"cannot read the collector, so the last demand stands: {error}")
             return replace(last, notices=[notice], partial=True)
-        failures = await self._read_schedds(survey, now)
-        reading = await self._demand(view, config, offers, survey, now)
+        failures = await self._read_schedds(state, now)
+        reading = await self._demand(view, config, offers, state, now)
         self._last = replace(reading, notices=[*failures, *reading.notices], partial=bool(failures))
         self._last_at = now
         return self._last
@@ -94,12 +90,10 @@ class PoolSource(Source[PoolSettings]):
     async def close(self) -> None:
         await self._worker.close()
 
-    async def _read_schedds(self, survey: Survey, now: float) -> list[Notice]:
-        """A schedd that the collector has forgotten, as after its restart, is asked where it last was."""
-        self._queues = {
-            name: queue for name, queue in self._queues.items() if now - queue.at < REMEMBERED_FOR
-        }
-        locations = {name: queue.location for name, queue in self._queues.items()} | dict(survey.schedds)
+    async def _read_schedds(self, state: PoolState, now: float) -> list[Notice]:
+        """A schedd that the collector has forgotten, as after its restart, is queried at its last address."""
+        self._queues = {name: q for name, q in self._queues.items() if now - q.at < REMEMBERED_FOR}
+        locations = {name: queue.location for name, queue in self._queues.items()} | dict(state.schedds)
         if not locations and not self.settings.schedds:
             return [self._notice("the collector knows no schedd")]
         failures = []
@@ -107,7 +101,7 @@ class PoolSource(Source[PoolSettings]):
             try:
                 if name not in locations:
                     raise WorkerError("the collector does not know it")
-                groups = await self._ask("idle_jobs", name, locations[name], survey.job_attributes)
+                groups = await self._call("idle_jobs", name, locations[name], state.job_attributes)
                 self._queues[name] = _Queue(locations[name], groups, now)
             except WorkerError as error:
                 kept = ", so its last demand stands" if name in self._queues else ""
@@ -115,21 +109,20 @@ class PoolSource(Source[PoolSettings]):
         return failures
 
     async def _demand(
-        self, view: View, config: Config, offers: Sequence[Offer], survey: Survey, now: float
+        self, view: View, config: Config, offers: Sequence[Offer], state: PoolState, now: float
     ) -> Reading:
         if view.config is not config:
             raise SourceError("the configuration changed during the reading")
         client = self.settings.client
-        pilots = {name: entries.census(view, client, name, survey.joined, now) for name in config.entries}
+        pilots = {name: entries.live_pilots(view, client, name, state.joined, now) for name in config.entries}
         supplies = {o.entry: entries.supply(view, client, o.entry, pilots[o.entry]) for o in offers}
-        live = {tag: pilot for census in pilots.values() for tag, pilot in census.live.items()}
+        live = {key: pilot for each in pilots.values() for key, pilot in each.live.items()}
         # The collector goes on listing the slot of a pilot that was killed.
-        free = [slot for slot in survey.free if slot.pilot is None or slot.pilot in live]
+        free = [slot for slot in state.free if slot.pilot is None or slot.pilot in live]
         groups = [group for name in sorted(self._queues) for group in self._queues[name].groups]
+        starting = self._starting(pilots, state.joined, now)
         try:
-            wanted: Wanted = await self._ask(
-                "wanted", groups, free, offers, supplies, self._starting(pilots, survey.joined, now)
-            )
+            wanted: PoolDemand = await self._call("wanted", groups, free, offers, supplies, starting)
         except WorkerError as error:
             raise SourceError(f"cannot match {len(groups)} groups of jobs: {error}") from None
         requests = []
@@ -139,20 +132,22 @@ class PoolSource(Source[PoolSettings]):
                 # Without `total`, a pilot that starts before the next reading would be replaced.
                 total = idle + supply.started + min(supply.overdue, idle)
                 requests.append(Request(self.name, entry, client, entry, idle + pilots[entry].lagging, total))
-        joined = frozenset((live[tag].batch, live[tag].job_id) for tag in survey.joined if tag in live)
-        return Reading(requests, [self._notice(text) for text in wanted.misfits], joined)
+        joined = frozenset((live[key].batch, live[key].job_id) for key in state.joined if key in live)
+        return Reading(requests, [self._notice(text) for text in wanted.unmatched], joined)
 
-    def _starting(self, pilots: Mapping[str, Census], joined: frozenset[Tag], now: float) -> dict[str, int]:
+    def _starting(
+        self, pilots: Mapping[str, LivePilots], joined: frozenset[PilotId], now: float
+    ) -> dict[str, int]:
         """By entry, the running pilots that may yet join the pool."""
         due: dict[PilotRef, float] = {}
-        for census in pilots.values():
-            due |= {pilot: self._due.get(pilot, now + JOINS_WITHIN) for pilot in census.absent}
-            # One that has joined and is missed later is leaving, or its collector has restarted.
-            due |= {pilot: now for tag, pilot in census.live.items() if tag in joined}
+        for each in pilots.values():
+            due |= {pilot: self._due.get(pilot, now + JOINS_WITHIN) for pilot in each.absent}
+            # A pilot that joins and then vanishes from the pool is not starting any more.
+            due |= {pilot: now for key, pilot in each.live.items() if key in joined}
         self._due = due
-        return {entry: sum(now < due[pilot] for pilot in census.absent) for entry, census in pilots.items()}
+        return {entry: sum(now < due[pilot] for pilot in each.absent) for entry, each in pilots.items()}
 
-    async def _ask(self, method: str, *arguments: object) -> Any:
+    async def _call(self, method: str, *arguments: object) -> Any:
         return await self._worker.call(method, *arguments, timeout=self.settings.timeout)
 
     def _notice(self, text: str) -> Notice:

@@ -35,7 +35,7 @@ def offered(config: Config) -> Iterator[tuple[Entry, Startup, int]]:
     for entry in config.entries.values():
         launch = next(iter(entry.sub_entries.values())).launch(ANY_CLIENT)
         pilot = launch.pilot if launch and entry.enabled else None
-        if pilot and pilot.glideinwms and not (pilot.executable or pilot.glidein):
+        if pilot and pilot.glideinwms and pilot.payload == "glideinwms":
             yield entry, pilot.glideinwms, pilot.cpus
 
 
