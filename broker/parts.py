@@ -108,15 +108,14 @@ def make_batch(
     if request:
         own = {"scitoken_file": request.scitoken_file, "proxy_file": request.proxy_file}
         credentials = credentials.model_copy(update={key: path for key, path in own.items() if path})
-    private = accounts.private_paths
-    batch = Batch(
-        batch_id, place, count, Path(), launch.pilot, sub_entry.options, credentials, private_paths=private
-    )
+    pilot, options, private = launch.pilot, sub_entry.options, accounts.private_paths
+    no_executable = Path()  # The payload sets it.
+    batch = Batch(batch_id, place, count, no_executable, pilot, options, credentials, private_paths=private)
     if config.glideinwms:
         from broker.glideinwms.startup import with_factory_tags
 
         batch = with_factory_tags(batch, config.glideinwms, request)
-    return _payload(launch.pilot.payload).build(batch, config, request)
+    return _payload(pilot.payload).build(batch, config, request)
 
 
 def read_output(config: Config, place: Place, logs: Logs) -> Logs:
@@ -207,7 +206,5 @@ def _budget_problems(draft: Draft) -> Iterator[Problem]:
                     if launch.pilot.walltime is None:
                         yield origin.problem(f'needs pilot.walltime in the entry "{sample.entry}"')
                     if budget.amount is not None and price_of(config.pricing, tier, cluster) is None:
-                        yield origin.problem(
-                            f'the cluster "{cluster}" is unpriced: give it a price in '
-                            f"[pricing.tiers.{tier}], or count core_hours"
-                        )
+                        fix = f"give it a price in [pricing.tiers.{tier}], or count core_hours"
+                        yield origin.problem(f'the cluster "{cluster}" is unpriced: {fix}')

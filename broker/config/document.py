@@ -39,7 +39,7 @@ class GroupTable(Table):
 
 
 class SubEntryTable(LaunchTable):
-    """It may also hold a table named after a type of back end, such as `slurm`."""
+    """A sub-entry may also hold a table named after a type of back end, such as `slurm`."""
 
     backend: _OneOrMore | None = None
     enabled: bool = True

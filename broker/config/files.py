@@ -35,7 +35,7 @@ class Files:
         self._validator = validator
         for file, (pattern, document) in _read_all(path).items():
             self._gather(document, Origin(file))
-            # A main file with no more than these is valid, and runs nothing.
+            # A main file with only [broker] and [api] counts as empty.
             if document.keys() - (set() if pattern else {"broker", "api"}):
                 self.filled[file] = pattern
 
@@ -130,6 +130,6 @@ def _checked(value: Any, folder: Path | None, depth: int) -> Any:
         return {key: _checked(each, folder, depth - 1) for key, each in value.items()}
     if isinstance(value, list):
         return [_checked(each, folder, depth - 1) for each in value]
-    if isinstance(value, int) and value.bit_length() > 4096:  # In hexadecimal it passes the parser.
+    if isinstance(value, int) and value.bit_length() > 4096:  # tomllib bounds only decimal numbers.
         raise ValueError("a number has too many digits")
     return IncludedText.of(value, folder) if folder and isinstance(value, str) else value

@@ -198,7 +198,7 @@ class HeldSettings(Table):
 
 
 class Upkeep(Table):
-    """When an entry's pilots are released, removed or backed off. The keys are the entry's own."""
+    """When an entry's pilots are released, removed or backed off."""
 
     excess_grace: DurationOrNever = 300.0
     stall_after: DurationOrNever = 1800.0

@@ -72,7 +72,7 @@ class Validator:
         return result
 
     def or_default(self, schema: type[TableT], raw: object) -> TableT:
-        """For keys whose problems were reported with their layer."""
+        """The defaults if `raw` is invalid. Its problems were reported with their layer."""
         result = self.try_validate(schema, raw)
         return schema() if isinstance(result, list) else result
 
@@ -86,7 +86,7 @@ class Validator:
     def validate_layer(
         self, schema: type[Table], raw: object, origin: Origin, also: Collection[str] = ()
     ) -> set[Key]:
-        """Validate one layer, which later layers may complete. Returns the keys that are invalid."""
+        """Returns the invalid keys. A missing key is no error, since a later layer may give it."""
         result = self._validate(schema, raw)
         errors = list(filter(_is_about_one_key, result)) if isinstance(result, list) else []
         self.report_errors(errors, schema, raw, origin, also)
@@ -95,7 +95,7 @@ class Validator:
     def report_errors(
         self, errors: Errors, schema: type[Table], raw: object, origin: Origin, also: Collection[str] = ()
     ) -> None:
-        """Report the errors. `also` has valid keys that are not in the schema, for suggestions."""
+        """`also` has valid keys that are not in the schema, for suggestions."""
         by_key: dict[Key, Errors] = {}
         for error in errors:
             key = error["loc"] if error["type"] == "missing" else _written_part(error["loc"], raw)

@@ -8,7 +8,7 @@ from broker.config.fields import Scalar
 from broker.config.glideinwms import Factory, Startup
 from broker.glideinwms.workdir import read_literals
 
-# Every factory has these. A Frontend sends no token to an entry without CONDOR_VERSION.
+# Every factory's defaults. A Frontend sends no token to an entry without CONDOR_VERSION.
 _PARAMETERS: dict[str, Scalar] = {
     "GLIDEIN_Report_Failed": "NEVER",
     "CONDOR_OS": "default",

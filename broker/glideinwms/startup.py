@@ -25,18 +25,10 @@ _OVERLOAD = "GLIDEIN_OVERLOAD_ENABLED"
 _OVERRUN_SECONDS = 12 * 3600
 
 # The script's escapes for special characters in a parameter's value.
-_ESCAPES = {
-    ord(character): f".{word},"
-    for character, word in zip(
-        ".,&\\|`\"'=+-<>(){}[]#$*?!~:; ",
-        re.findall(
-            r"\w+",
-            "dot comma amp backslash pipe fork quot singquot eq plus minus lt gt open close gopen gclose "
-            "sopen sclose comment dollar star question not tilde colon semicolon nbsp",
-        ),
-        strict=True,
-    )
-}
+_SPECIAL = ".,&\\|`\"'=+-<>(){}[]#$*?!~:; "
+_NAMES = """dot comma amp backslash pipe fork quot singquot eq plus minus lt gt open close gopen gclose
+    sopen sclose comment dollar star question not tilde colon semicolon nbsp"""
+_ESCAPES = {ord(character): f".{name}," for character, name in zip(_SPECIAL, _NAMES.split(), strict=True)}
 
 
 class StartupPayload(Payload):
@@ -47,9 +39,7 @@ class StartupPayload(Payload):
         factory, startup = config.glideinwms, batch.pilot.glideinwms
         place, options, backend = batch.place, batch.options, config.backends[batch.place.backend]
         if factory is None or startup is None:
-            raise ValueError(
-                "pilot.glideinwms needs the table [glideinwms], which locates the factory's files"
-            )
+            raise ValueError("pilot.glideinwms needs [glideinwms], the table of the factory's paths")
         if not isinstance(options, HTCondorOptions) or not isinstance(backend, HTCondorSettings):
             raise ValueError(f"{SCRIPT} is sent only through an htcondor back end")
         if odd := [each for each in batch.pilot.arguments if not WORD.fullmatch(each)]:
@@ -75,18 +65,15 @@ class StartupPayload(Payload):
             f"-dir {startup.work_dir} -param_GLIDEIN_Client {given.client_name}",
             f"-submitcredid {given.credential_id} -slotslayout {startup.slots_layout}",
             *(f"{option} {given.web[name]}" for name, option in WEB_OPTIONS.items() if name in given.web),
-            *(
-                f"-param_{name} {value.translate(_ESCAPES)}"
-                for name, value in params.items()
-                if value.strip()
-            ),
+            *(f"-param_{key} {text.translate(_ESCAPES)}" for key, text in params.items() if text.strip()),
             *batch.pilot.arguments,
             "-cluster $(Cluster) -subcluster $(Process)",
         ]
         grid_type = (options.grid_resource or "").partition(" ")[0]
         remove_at_site = config.upkeep_of(place.entry).remove_at_site
-        submit = _submit_keys(factory, startup, attrs, given, grid_type, remove_at_site) | {
+        submit = _submit_keys(startup, attrs, given, grid_type, remove_at_site) | {
             "arguments": " ".join(words) if grid_type == "condor" else f'"{" ".join(words)}"',
+            "+GlideinWebBase": f'"{factory.stage_url}"',
             "+GlideinOverloadEnabled": params.get(_OVERLOAD, "False"),
         }
         credentials = batch.credentials
@@ -134,31 +121,22 @@ def _overload_enabled(setting: str, batch_id: str) -> bool:
 
 
 def _submit_keys(
-    factory: Factory,
-    startup: Startup,
-    attrs: Attrs,
-    given: FrontendParams,
-    grid_type: str,
-    remove_at_site: bool,
+    startup: Startup, attrs: Attrs, given: FrontendParams, grid_type: str, remove_at_site: bool
 ) -> dict[str, Scalar]:
     walltime = str(attrs.published.get("GLIDEIN_Max_Walltime", ""))
     walltime = walltime if walltime.isdecimal() else ""
     removals = []
-    if given.idle_lifetime > 0:
+    if lifetime := given.idle_lifetime:
         # A pilot that shows as idle at its site may be running.
         idle = "JobStatus == 1" if remove_at_site else "JobStatus == 1 && GridJobId is undefined"
-        removals.append(
-            f"GlideinSkipIdleRemoval =!= true && {idle} && time() - QDate > {given.idle_lifetime}"
-        )
+        removals.append(f"GlideinSkipIdleRemoval =!= true && {idle} && time() - QDate > {lifetime}")
     if walltime:
-        removals.append(
-            f"JobStatus == 2 && time() - EnteredCurrentStatus > GlideinMaxWalltime + {_OVERRUN_SECONDS}"
-        )
+        overrun = f"time() - EnteredCurrentStatus > GlideinMaxWalltime + {_OVERRUN_SECONDS}"
+        removals.append(f"JobStatus == 2 && {overrun}")
     in_project = grid_type == "condor" and "project_id" in startup.auth_method
     idtoken = next((path for path in reversed(given.files) if path.suffix == ".idtoken"), "/dev/null")
     strings = {
         "environment": f"IDTOKENS_FILE={idtoken}",
-        "+GlideinWebBase": factory.stage_url,
         "+GlideinLogNr": time.strftime("%Y%m%d"),
         "+GlideinWorkDir": startup.work_dir,
         "+GlideinSlotsLayout": startup.slots_layout,

@@ -41,7 +41,7 @@ async def send(settings: ExportSettings, broker: str, pilots: Sequence[Pilot]) -
 
 
 def _bulk_body(broker: str, pilots: Sequence[Pilot]) -> bytes:
-    # `index` replaces, so a pilot that is sent again, or corrected, is still there once.
+    # `index` replaces, so sending a pilot again makes no duplicate.
     pairs = (({"index": {"_id": document_id(broker, pilot)}}, document(broker, pilot)) for pilot in pilots)
     return "".join(json.dumps(line, default=float) + "\n" for pair in pairs for line in pair).encode()
 

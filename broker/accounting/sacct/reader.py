@@ -28,7 +28,7 @@ SOURCES = {
     "limit": ("Timelimit", "TimelimitRaw"),
     "cpus": ("AllocCPUS", "NCPUS", "AllocTRES"),
 }
-# The totals rest on these, so a truncated one stops the report. Any other is left unknown, with a note.
+# A truncated value in these columns stops the report. Elsewhere it is left unknown, with a note.
 _ESSENTIAL = {*SOURCES["elapsed"], "AllocCPUS", "NCPUS", "CPUTime", "CPUTimeRAW"}
 _REPETITIVE = {"State", "Timelimit", "TimelimitRaw", "AllocTRES", "ReqTRES", "ReqMem"}
 _REPETITIVE |= {"AllocCPUS", "NCPUS", "ReqCPUS", "NNodes", "NTasks"}
@@ -50,7 +50,7 @@ class SacctFile:
         cluster: str = "",
         memory: bool = False,
     ) -> None:
-        """`cluster` stands in for a missing column. With `memory`, requests and peaks are read too."""
+        """`cluster` is for a file without that column. With `memory`, requests and peaks are read too."""
         self._rows = Rows(lines, delimiter, columns)
         self._index = {name: at for at, name in reversed(list(enumerate(self._rows.columns)))}
         self._parsers = {

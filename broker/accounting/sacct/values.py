@@ -164,7 +164,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     "ReqMem": requested_memory,
     "MaxRSS": size,
 }
-# Users write these, and sacct escapes nothing: they can hold the delimiter or a line break.
+# sacct escapes nothing, so users' text in these columns can hold the delimiter or a line break.
 FREE_TEXT = (
     *("JobName", "Comment", "AdminComment", "SystemComment", "SubmitLine", "Constraints"),
     *("WorkDir", "Extra", "Container", "StdIn", "StdOut", "StdErr", "WCKey"),

@@ -17,7 +17,7 @@ _REQUESTS = [ExprTree(f"MY.Request{name}") for name in RESOURCES]
 _LEAST = Shape(cpus=1, memory=1, disk=0, gpus=0)
 _REQUIREMENTS = ExprTree("MY.Requirements")
 _MOST_REASONS = 20
-# What the HTCondor of any glidein advertises, of the attributes that condor_submit requires by itself.
+# Attributes that every glidein has, and that condor_submit adds to a job's requirements.
 _STANDARD = {
     "Arch": "X86_64",
     "OpSys": "LINUX",
@@ -70,7 +70,7 @@ def offer_ad(offer: Offer) -> ClassAd:
         ad[f"Total{name}"] = ad[f"TotalSlot{name}"] = amount
     ad["Start"] = True
     for start in offer.starts:
-        with suppress(ClassAdException):  # It has a macro, which only the glidein can expand.
+        with suppress(ClassAdException):  # Only the glidein can expand a macro in START.
             ad["Start"] = ExprTree(f"({ad.lookup('Start')!r}) && ({start})")
     return _sized(ad, offer.shape)
 

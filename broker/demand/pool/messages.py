@@ -20,7 +20,7 @@ class Offer(NamedTuple):
 class FreeSlot(NamedTuple):
     ad: str
     room: Shape
-    pilot: PilotId | None  # Set if it is one of the client's pilots of this broker.
+    pilot: PilotId | None  # Set if the slot belongs to one of the client's pilots.
 
 
 class PoolState(NamedTuple):

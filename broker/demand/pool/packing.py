@@ -22,7 +22,7 @@ class Shape(NamedTuple):
 
 
 class Jobs(NamedTuple):
-    """Identical jobs. Slots are of one kind if they differ only in size, for the purpose of matching."""
+    """Identical jobs. A kind of slot is a set of slots that match the same jobs."""
 
     number: int
     needs: Mapping[int, Shape]  # What one job takes of each kind of slot that it matches.

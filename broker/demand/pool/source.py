@@ -14,14 +14,14 @@ from broker.config.fields import Items, Name, Period
 from broker.config.tables import SourceSettings
 from broker.demand.pool import entries
 from broker.demand.pool.entries import LivePilots
-from broker.demand.pool.messages import JobGroup, Offer, PilotId, PoolDemand, PoolState
+from broker.demand.pool.messages import JobGroup, Offer, PoolDemand, PoolState
 from broker.demand.protocol import Source, SourceError, View
 from broker.model.pilots import PilotRef
 from broker.model.requests import Notice, Reading, Request
 from broker.process.worker import WorkerError
 
-JOINS_WITHIN = 600.0  # A running pilot that is absent from the pool for longer no longer lowers demand.
-REMEMBERED_FOR = 3600.0  # Demand that cannot be read for longer no longer starts pilots.
+JOINS_WITHIN = 600.0  # Seconds for which a running pilot counts as free room before it joins the pool.
+REMEMBERED_FOR = 3600.0  # Seconds for which the last demand stays in force while a query fails.
 
 
 class PoolSettings(SourceSettings):
@@ -120,7 +120,7 @@ class PoolSource(Source[PoolSettings]):
         # The collector goes on listing the slot of a pilot that was killed.
         free = [slot for slot in state.free if slot.pilot is None or slot.pilot in live]
         groups = [group for name in sorted(self._queues) for group in self._queues[name].groups]
-        starting = self._starting(pilots, state.joined, now)
+        starting = self._starting(pilots, state, now)
         try:
             wanted: PoolDemand = await self._call("wanted", groups, free, offers, supplies, starting)
         except WorkerError as error:
@@ -135,15 +135,13 @@ class PoolSource(Source[PoolSettings]):
         joined = frozenset((live[key].batch, live[key].job_id) for key in state.joined if key in live)
         return Reading(requests, [self._notice(text) for text in wanted.unmatched], joined)
 
-    def _starting(
-        self, pilots: Mapping[str, LivePilots], joined: frozenset[PilotId], now: float
-    ) -> dict[str, int]:
+    def _starting(self, pilots: Mapping[str, LivePilots], state: PoolState, now: float) -> dict[str, int]:
         """By entry, the running pilots that may yet join the pool."""
         due: dict[PilotRef, float] = {}
         for each in pilots.values():
             due |= {pilot: self._due.get(pilot, now + JOINS_WITHIN) for pilot in each.absent}
             # A pilot that joins and then vanishes from the pool is not starting any more.
-            due |= {pilot: now for key, pilot in each.live.items() if key in joined}
+            due |= {pilot: now for key, pilot in each.live.items() if key in state.joined}
         self._due = due
         return {entry: sum(now < due[pilot] for pilot in each.absent) for entry, each in pilots.items()}
 

@@ -40,7 +40,7 @@ def offered(config: Config) -> Iterator[tuple[Entry, Startup, int]]:
 
 
 def descriptions(config: Config, factory: Factory) -> dict[str, Values]:
-    """StagedEntry each entry's files, and return the attributes that change only with the configuration."""
+    """Stage each entry's files, and return the attributes that change only with the configuration."""
     found = {}
     for entry, startup, _ in offered(config):
         attrs, proxy = attrs_of(factory, entry, startup), "grid_proxy" in startup.auth_method

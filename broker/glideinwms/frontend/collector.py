@@ -54,7 +54,7 @@ class CollectorClient:
         return Reading(requests, list(dict.fromkeys(reader.notices)))
 
     def advertise(self, rules: Rules, ads: Sequence[Ad]) -> bool:
-        """Make these the only ads under the factory's name. True if a real factory had ads there."""
+        """Replace all ads under the factory's name. True if some came from a real factory."""
         key = next(keys_in(rules.factory.work_dir, create=True))
         pem = key.public.decode().replace("\n", "\\n")
         public = {"PubKeyType": "RSA", "PubKeyID": key.id, "PubKeyValue": pem}

@@ -50,7 +50,7 @@ def proxies_of(sender: Sender) -> dict[Path, bytes]:
 def credentials_of(
     sender: Sender, entry: str, auth_method: str, proxies: Mapping[Path, bytes]
 ) -> Credentials:
-    """Raises Rejected if they are malformed, or do not satisfy the entry's `auth_method`."""
+    """Raises Rejected for credentials that are malformed or do not satisfy `auth_method`."""
     folder = sender.folder(sender.word("SecurityClass"))
     if f"{ENCRYPTED}AuthSet" in sender.ad:
         found = _from_pickles(sender, folder)
