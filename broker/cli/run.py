@@ -51,8 +51,8 @@ def plan(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> 
 
     from broker.daemon.logs import configure_logs
     from broker.daemon.main import plan_once
+    from broker.status import picture, views
     from broker.store.database import StoreError
-    from broker.web import models, status
 
     settings = load(config)
     configure_logs(logging.CRITICAL)
@@ -65,9 +65,9 @@ def plan(config: ConfigOption = DEFAULT_CONFIG, as_json: JsonOption = False) -> 
         placements: Counter[str] = Counter()
         for place, count in decision.placements.items():
             placements[place.sub_entry] += count
-        shown = models.Decision.model_validate(decision).model_dump(mode="json")
+        shown = views.Decision.model_validate(decision).model_dump(mode="json")
         decisions.append({"entry": decision.entry, **shown, "placements": dict(sorted(placements.items()))})
-    backends, sources = status.backends(engine), status.sources(engine)
+    backends, sources = picture.backends(engine), picture.sources(engine)
     errors = [
         f"The back end {name} cannot be listed: {each.error}" for name, each in backends.items() if each.error
     ]

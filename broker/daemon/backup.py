@@ -9,12 +9,12 @@ from typing import NamedTuple
 from sqlalchemy import Connection
 
 from broker.daemon.state import locked
-from broker.store import database, hosts, notes, queries, rows
+from broker.engine.commands.tokens import stored_tokens
+from broker.store import database, hosts, rows
 from broker.store.changes import Changes
 from broker.store.database import DATABASE_FILE, Damaged, StoreError
 from broker.store.store import Store
 from broker.store.token_log import TokenLog
-from broker.web.access import Token
 
 
 def back_up(state_dir: Path, target: Path) -> Path:
@@ -67,8 +67,7 @@ def restore(state_dir: Path, source: Path) -> Restored:
 
 
 def _token_digests(connection: Connection) -> dict[str, str]:
-    stored = queries.notes(connection, "token")
-    return {name: notes.parse("token", name, Token, value).digest for name, value in stored.items()}
+    return {name: token.digest for name, token in stored_tokens(connection).items()}
 
 
 def _digests_in(path: Path) -> set[str]:

@@ -16,19 +16,19 @@ from broker.config.describe import changes, lost_files
 from broker.config.effective import Config
 from broker.config.errors import ConfigError
 from broker.daemon.retention import keep_pruning
+from broker.daemon.sampler import keep_sampling
 from broker.daemon.standby import LeaderElection
 from broker.daemon.state import keep_watching, own_store, scratch_store
 from broker.daemon.systemd import Systemd
 from broker.daemon.tasks import race
+from broker.engine import Broker
 from broker.engine.engine import Engine, Parts, ReloadError
 from broker.model.records import AuditRecord
 from broker.state.clock import Clock
 from broker.store.changes import Saved
 from broker.store.lease import SharedStore
 from broker.store.store import Store
-from broker.web.routes import Services
-from broker.web.samples import keep_sampling
-from broker.web.server import serve, services_of
+from broker.web.server import serve
 
 log = structlog.get_logger()
 
@@ -56,7 +56,7 @@ class Daemon:
 
     def __init__(self, config: Config, systemd: Systemd) -> None:
         self.config = config
-        self.services: Services
+        self.broker: Broker
         self._systemd = systemd
         self._reloads = itertools.count(1)
         self._applied_reload = 0
@@ -64,12 +64,12 @@ class Daemon:
 
     @property
     def engine(self) -> Engine:
-        return self.services.engine
+        return self.broker.engine
 
     async def begin(self, store: Store, *, shadow: bool, standby: bool) -> None:
         engine = make_engine(self.config, store, store.load(time.time()), shadow=shadow or standby)
         engine.standby = standby
-        self.services = await services_of(engine, self.reload)
+        self.broker = await Broker.open(engine, self.reload)
 
     async def act(self) -> None:
         """Until cancelled, or until the engine fails."""
@@ -92,7 +92,7 @@ class Daemon:
         async with self._configuring:  # A reload meanwhile would reach only the standby's engine.
             engine = make_engine(self.config, store, saved, shadow=False)
             engine.leader = holder
-            self.services = await services_of(engine, self.reload)
+            self.broker = await Broker.open(engine, self.reload)
         await self.act()
 
     async def look(self, store: Store) -> None:
@@ -102,8 +102,8 @@ class Daemon:
         engine.standby = True
         try:
             await engine.run_once()
-            services = await services_of(engine, self.reload)
-            engine.leader, unused, self.services = self.engine.leader, self.engine, services
+            broker = await Broker.open(engine, self.reload)
+            engine.leader, unused, self.broker = self.engine.leader, self.engine, broker
         finally:
             await unused.close()
 
@@ -177,7 +177,7 @@ async def run(config: Config, *, shadow: bool) -> None:
         daemon = Daemon(config, systemd)
         election = LeaderElection(daemon, store) if isinstance(store, SharedStore) and not shadow else None
         await daemon.begin(store, shadow=shadow, standby=election is not None)
-        async with serve(lambda: daemon.services) as url:
+        async with serve(config.api, lambda: daemon.broker) as url:
             log.info("started", name=config.broker.name, api=url, shadow=shadow, entries=len(config.entries))
             systemd.tell("READY=1", "STATUS=running")
             work = election.run() if election else daemon.act()

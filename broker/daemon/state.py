@@ -11,12 +11,12 @@ from pathlib import Path
 import structlog
 
 from broker.config.effective import Config
+from broker.engine.commands.tokens import ADMIN_TOKEN_FILE
 from broker.store import database, hosts
 from broker.store.database import DATABASE_FILE, StoreError
 from broker.store.lease import SharedStore
 from broker.store.store import Store
 from broker.store.watched import WatchedStore
-from broker.web.access import ADMIN_TOKEN_FILE
 
 log = structlog.get_logger()
 

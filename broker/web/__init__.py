@@ -1,1 +1,1 @@
-"""REST, authentication, metrics and the dashboard."""
+"""Translates HTTP into calls of `Broker` and `status`, and serves the dashboard."""

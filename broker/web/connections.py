@@ -73,7 +73,7 @@ class Connection(web.RequestHandler):
                 transport.abort()
         await self._idle.wait()
 
-    def allow(self, seconds: float | None) -> None:
+    def set_deadline(self, seconds: float | None) -> None:
         """Drop the connection after this long."""
         if self._serving and not self._deadline.expired():
             self._deadline.reschedule(None if seconds is None else _now() + seconds)
@@ -83,13 +83,13 @@ class Connection(web.RequestHandler):
         """Meanwhile it is the caller that waits, and it is not dropped."""
         self.waiting_since = None
         self._idle.clear()
-        self.allow(None)
+        self.set_deadline(None)
         try:
             yield
         finally:
             self.waiting_since = _now()
             self._idle.set()
-            self.allow(_SECONDS_TO_RECEIVE)
+            self.set_deadline(_SECONDS_TO_RECEIVE)
 
     def data_received(self, data: bytes) -> None:
         allowed, beyond = data[: self._room], data[self._room :]
@@ -157,7 +157,7 @@ class _Acceptor:
         latest = _now() - _GRACE
         slow = [each for each in self.open.values() if (each.waiting_since or latest) < latest]
         if slow:
-            min(slow, key=lambda each: each.waiting_since or latest).allow(0)
+            min(slow, key=lambda each: each.waiting_since or latest).set_deadline(0)
 
 
 @asynccontextmanager

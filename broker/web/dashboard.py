@@ -6,8 +6,8 @@ from pathlib import PurePath
 
 from aiohttp import web
 
+from broker.engine import Broker, errors
 from broker.model.limits import LIMITS
-from broker.web.routes import Call, Problem
 
 # Trusted types make the browser refuse any text that a script would have it parse as markup.
 POLICY = (
@@ -26,9 +26,8 @@ _FILES = {
 _FILES["limits.js"] = f"export const KEYS = {json.dumps(list(LIMITS))};\n".encode(), _TYPES[".js"]
 
 
-async def get_file(call: Call) -> web.Response:
-    name = call.path.get("file", "index.html")
-    if name not in _FILES:
-        raise Problem(404, "the dashboard has no such file")
-    body, content_type = _FILES[name]
+async def get_file(broker: Broker, file: str = "index.html") -> web.Response:
+    if file not in _FILES:
+        raise errors.NotFound("the dashboard has no such file")
+    body, content_type = _FILES[file]
     return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)

@@ -1,24 +1,27 @@
 """The OpenAPI document, made from the routes and the models that validate their calls."""
 
 import inspect
+import json
 import re
-from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
-from broker.web.models import ProblemDocument
-from broker.web.routes import API, Route, pattern_of
+from broker.engine import Body, Query, Reply
+from broker.web.problems import ProblemDocument
+from broker.web.routes import API, ROUTES, Route, pattern_of
 
-_MODES: dict[str, JsonSchemaMode] = {"query": "validation", "body": "validation", "return": "serialization"}
+_MODES: dict[Any, JsonSchemaMode] = {Query: "validation", Body: "validation", Reply: "serialization"}
 
 Schemas = dict[tuple[Any, JsonSchemaMode], dict[str, Any]]
 
 
-def document(all_routes: Sequence[Route]) -> dict[str, Any]:
-    routes = [route for route in all_routes if route.path.startswith(API) and "return" in route.models]
-    wanted = [(model, _MODES[part]) for route in routes for part, model in route.models.items()]
+@cache
+def document() -> str:
+    routes = [route for route in ROUTES if Reply in route.models]
+    wanted = [(model, _MODES[part]) for route in routes for part, (_, model) in route.models.items()]
     references, found = models_json_schema(
         [*dict.fromkeys(wanted), (ProblemDocument, "serialization")],
         ref_template="#/components/schemas/{model}",
@@ -27,7 +30,7 @@ def document(all_routes: Sequence[Route]) -> dict[str, Any]:
     for route in routes:
         operation = _operation(route, references, found["$defs"])
         paths.setdefault(route.path.removeprefix(API), {})[route.method.lower()] = operation
-    return {
+    whole = {
         "openapi": "3.1.0",
         "info": {"title": "pilot-broker", "version": version("pilot-broker")},
         "servers": [{"url": API}],
@@ -37,10 +40,11 @@ def document(all_routes: Sequence[Route]) -> dict[str, Any]:
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
         },
     }
+    return json.dumps(whole)
 
 
 def _operation(route: Route, references: Schemas, definitions: dict[str, Any]) -> dict[str, Any]:
-    schemas = {part: references[model, _MODES[part]] for part, model in route.models.items()}
+    schemas = {part: references[model, _MODES[part]] for part, (_, model) in route.models.items()}
     parameters: list[dict[str, Any]] = [
         {
             "name": name,
@@ -50,8 +54,8 @@ def _operation(route: Route, references: Schemas, definitions: dict[str, Any]) -
         }
         for name in re.findall(r"\{(\w+)\}", route.path)
     ]
-    if "query" in schemas:
-        fields = definitions[schemas["query"]["$ref"].rpartition("/")[2]]["properties"]
+    if Query in schemas:
+        fields = definitions[schemas[Query]["$ref"].rpartition("/")[2]]["properties"]
         parameters += [
             {"name": name, "in": "query", "schema": _not_null(each)} for name, each in fields.items()
         ]
@@ -63,18 +67,18 @@ def _operation(route: Route, references: Schemas, definitions: dict[str, Any]) -
         "parameters": parameters,
         "security": [{"token": []}, *([] if route.needs_token_locally else [{}])],
         "responses": {
-            "200": {"description": "Done.", "content": {"application/json": {"schema": schemas["return"]}}},
+            "200": {"description": "Done.", "content": {"application/json": {"schema": schemas[Reply]}}},
             "4XX": {"description": "Refused; nothing has changed.", "content": problem},
             "5XX": {"description": "The database or a back end has failed.", "content": problem},
         },
     }
-    if "body" in schemas:
-        operation["requestBody"] = {"content": {"application/json": {"schema": schemas["body"]}}}
+    if Body in schemas:
+        operation["requestBody"] = {"content": {"application/json": {"schema": schemas[Body]}}}
     return operation
 
 
 def _not_null(schema: dict[str, Any]) -> dict[str, Any]:
-    """A query cannot spell null; it leaves the parameter out."""
+    """A query has no null: the parameter is left out instead."""
     if "anyOf" not in schema:
         return schema
     [only] = [each for each in schema["anyOf"] if each != {"type": "null"}]

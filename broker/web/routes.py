@@ -1,35 +1,47 @@
-"""What a route is. Its handler's signature gives validation, the reply's shape and the OpenAPI document."""
+"""Every route. This table alone drives the server, its roles, validation and the OpenAPI document."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property
-from typing import Any, Protocol, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
+from aiohttp import web
 from pydantic import BaseModel
-from sqlalchemy import Connection
 
-from broker.config.effective import Config
-from broker.engine.engine import Engine
-from broker.model.records import AuditRecord
-from broker.state.ledger import Ledger
-from broker.store.database import StoreError
-from broker.web.access import Caller, Role, Tokens
-from broker.web.audit import LimitedAudit
+from broker.engine import Body, Broker, Query, Reply, Role
+from broker.status import metrics, samples, views
+from broker.web import dashboard
 
 API = "/api/v1"
 
-# How long a call waits for the database to be written.
-_READ_PATIENCE = 1
-_WRITE_PATIENCE = 12  # A lock fails sooner. This outlasts a long plan, but not the dashboard's patience.
 
-T = TypeVar("T")
+@dataclass(frozen=True)
+class Route:
+    """The handler takes the Broker, and then any of: `caller`, the path's {parameters}, the `scope` that
+    those name, a Query and a Body. It returns a Reply, which is sent as JSON, or an aiohttp response.
+    """
 
+    method: str
+    path: str
+    role: Role | None  # The least that a caller needs; None lets anyone in.
+    handler: Callable[..., Awaitable[Any]]
+    private: bool = False  # A read that may show a secret.
 
-class Reload(Protocol):
-    async def __call__(self, *, dry_run: bool, force: bool) -> tuple[Config, dict[str, list[str]]]: ...
+    @property
+    def needs_token_locally(self) -> bool:
+        """On a loopback address, reads that are not private need no token."""
+        return self.role is not None and (self.method != "GET" or self.private)
+
+    @cached_property
+    def types(self) -> dict[str, Any]:
+        """Of the handler's parameters and its "return"."""
+        return get_type_hints(self.handler)
+
+    @cached_property
+    def models(self) -> dict[type[BaseModel], tuple[str, type[BaseModel]]]:
+        """The name and type of the handler's Query, Body and Reply, as far as it has them."""
+        found = ((base, each) for base in (Query, Body, Reply) for each in self.types.items())
+        return {base: each for base, each in found if issubclass(each[1], base)}
 
 
 def pattern_of(parameter: str) -> str:
@@ -37,122 +49,65 @@ def pattern_of(parameter: str) -> str:
     return "[0-9]{1,18}" if parameter == "pilot" else "[A-Za-z0-9][A-Za-z0-9._@:+-]{0,127}"
 
 
-class Problem(Exception):
-    """Answered as an RFC 9457 document. The text is a sentence for an operator."""
-
-    def __init__(self, status: int, detail: str) -> None:
-        super().__init__(detail)
-        self.status = status
-        self.detail = detail
+async def _alive(broker: Broker) -> web.Response:
+    return web.Response(text="ok\n")
 
 
-def unknown(what: str, name: str, known: Iterable[str]) -> Problem:
-    nearest = get_close_matches(name[:300], list(known), n=1, cutoff=0.75)
-    return Problem(404, f"there is no {what} {name}" + (f"; did you mean {nearest[0]}?" if nearest else ""))
+async def _ready(broker: Broker) -> web.Response:
+    broker.check_ready()
+    return web.Response(text="ready\n")
 
 
-@dataclass(frozen=True, slots=True)
-class Services:
-    """What lives as long as an engine."""
-
-    engine: Engine
-    reload: Reload
-    tokens: Tokens
-    audit: LimitedAudit
+async def _metrics(broker: Broker) -> web.Response:
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=await metrics.exposition(broker), headers=headers)
 
 
-@dataclass(frozen=True, slots=True)
-class Call:
-    """One call that has been let in."""
+_SCOPES = (
+    "entries/{entry}",
+    "entries/{entry}/sub_entries/{sub_entry}",
+    "entries/{entry}/clients/{client}",
+    "clients/{client}",
+    "groups/{group}",
+    "backends/{backend}",
+)
 
-    services: Services
-    caller: Caller
-    path: Mapping[str, str]  # The values of the route's {parameters}.
-    now: float
-    url_path: str = ""
-
-    @property
-    def engine(self) -> Engine:
-        return self.services.engine
-
-    @property
-    def ledger(self) -> Ledger:
-        return self.services.engine.ledger
-
-    @property
-    def may_read_logs(self) -> bool:
-        return self.caller.has(Role.READER)
-
-    def audit(self, action: str, target: str, detail: Mapping[str, object]) -> None:
-        record = AuditRecord(self.now, self.caller.name, action, target, dict(detail))
-        if self.caller.has(Role.OPERATOR):
-            self.ledger.journal.changes.audit.append(record)
-        else:
-            self.services.audit.add(record)
-
-    async def catch_up(self) -> None:
-        """Write what is pending, unless the database fails or is slow."""
-        if not self.ledger.journal.error:
-            with suppress(StoreError, TimeoutError):
-                await asyncio.wait_for(self.ledger.journal.flush(), _READ_PATIENCE)
-
-    async def read(self, work: Callable[[Connection], T]) -> T:
-        """The database as the ledger stands now; or, while it cannot be written, as it last stood."""
-        await self.catch_up()
-        return await self.ledger.journal.store.read(work)
-
-    async def commit(self) -> None:
-        """Have the engine act on a change at once, and store it."""
-        self.engine.hurry()
-        await self.store()
-
-    async def store(self) -> None:
-        if failure := await self._failure_to_store():
-            raise Problem(
-                503, f"the change acts, but is not yet stored, so a restart would lose it: {failure}"
-            )
-
-    async def store_first(self, action: str) -> None:
-        """For what must not be done unless its record is stored."""
-        if failure := await self._failure_to_store():
-            text = f"nothing was done, because it could not be stored: {failure}"
-            # The first record will still be written, once the database is back.
-            record = AuditRecord(
-                self.now, self.caller.name, action, self.url_path, {"error": text}, allowed=False
-            )
-            self.ledger.journal.changes.audit.append(record)
-            raise Problem(503, text)
-
-    async def _failure_to_store(self) -> str | None:
-        try:
-            await asyncio.wait_for(self.ledger.journal.flush(), _WRITE_PATIENCE)
-        except StoreError as error:
-            return str(error)
-        except TimeoutError:
-            return self.ledger.journal.error or f"the database has not answered in {_WRITE_PATIENCE} s"
-        return None
-
-
-@dataclass(frozen=True)
-class Route:
-    """The handler takes `call`, and may take models named `query` and `body`.
-
-    It returns a model, sent as JSON, or an aiohttp response. Only routes under API are in OpenAPI.
-    """
-
-    method: str
-    path: str
-    role: Role | None  # The least that it needs; None lets anyone in.
-    handler: Callable[..., Awaitable[Any]]
-    private: bool = False  # A read that may show a secret.
-
-    @property
-    def needs_token_locally(self) -> bool:
-        """On a loopback address reads are open, but for the private ones."""
-        return self.role is not None and (self.method != "GET" or self.private)
-
-    @cached_property
-    def models(self) -> dict[str, type[BaseModel]]:
-        """By "query", "body" and "return"."""
-        hints = get_type_hints(self.handler).items()
-        return {name: hint for name, hint in hints if isinstance(hint, type) and issubclass(hint, BaseModel)}
+ROUTES = [
+    Route("GET", "/healthz", None, _alive),
+    Route("GET", "/readyz", None, _ready),
+    Route("GET", "/", None, dashboard.get_file),
+    Route("GET", "/static/{file}", None, dashboard.get_file),
+    Route("GET", "/metrics", Role.READER, _metrics),
+    Route("GET", f"{API}/warnings", Role.READER, views.warnings),
+    Route("GET", f"{API}/entries/{{entry}}/samples", Role.READER, samples.samples),
+    Route("GET", f"{API}/status", Role.READER, views.status),
+    Route("GET", f"{API}/entries/{{entry}}", Role.READER, views.entry_detail),
+    Route("GET", f"{API}/entries/{{entry}}/why", Role.READER, views.why),
+    Route("POST", f"{API}/entries/{{entry}}/probe", Role.OPERATOR, Broker.probe),
+    *(Route("GET", f"{API}/{scope}/limits", Role.READER, Broker.limits) for scope in _SCOPES),
+    *(Route("PATCH", f"{API}/{scope}/limits", Role.OPERATOR, Broker.set_limits) for scope in _SCOPES),
+    *(Route("DELETE", f"{API}/{scope}/limits", Role.OPERATOR, Broker.reset_limits) for scope in _SCOPES),
+    Route("GET", f"{API}/limits", Role.READER, Broker.selected_limits),
+    Route("PATCH", f"{API}/limits", Role.OPERATOR, Broker.set_selected_limits),
+    Route("DELETE", f"{API}/limits", Role.OPERATOR, Broker.reset_selected_limits),
+    Route("POST", f"{API}/pause", Role.OPERATOR, Broker.pause),
+    Route("POST", f"{API}/drain", Role.OPERATOR, Broker.drain),
+    Route("POST", f"{API}/resume", Role.OPERATOR, Broker.resume),
+    Route("POST", f"{API}/downtime", Role.OPERATOR, Broker.downtime),
+    Route("DELETE", f"{API}/downtime", Role.OPERATOR, Broker.cancel_downtime),
+    Route("GET", f"{API}/requests", Role.CLIENT, Broker.requests),
+    Route("PUT", f"{API}/requests", Role.CLIENT, Broker.put_requests),
+    Route("PUT", f"{API}/requests/{{client}}/{{entry}}", Role.CLIENT, Broker.put_request),
+    Route("DELETE", f"{API}/requests/{{client}}/{{entry}}", Role.CLIENT, Broker.delete_request),
+    Route("GET", f"{API}/pilots", Role.READER, Broker.pilots),
+    Route("GET", f"{API}/pilots/{{pilot}}", Role.READER, Broker.pilot),
+    Route("GET", f"{API}/pilots/{{pilot}}/logs", Role.READER, Broker.logs, private=True),
+    Route("POST", f"{API}/remove", Role.OPERATOR, Broker.remove),
+    Route("POST", f"{API}/release", Role.OPERATOR, Broker.release),
+    Route("POST", f"{API}/reload", Role.OPERATOR, Broker.reload),
+    Route("GET", f"{API}/audit", Role.OPERATOR, Broker.audit, private=True),
+    Route("GET", f"{API}/whoami", None, Broker.whoami),
+    Route("GET", f"{API}/tokens", Role.ADMIN, Broker.list_tokens, private=True),
+    Route("POST", f"{API}/tokens", Role.ADMIN, Broker.create_token),
+    Route("DELETE", f"{API}/tokens/{{token}}", Role.ADMIN, Broker.revoke_token),
+]

@@ -1,7 +1,6 @@
-"""The HTTP server: lets a call in, validates it, and hands it to its route."""
+"""The HTTP server: authenticates a call, validates it, and hands it to its route."""
 
 import asyncio
-import json
 import logging
 import os
 import re
@@ -9,7 +8,6 @@ import ssl
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
-from functools import cache
 from typing import cast, get_origin
 from urllib.parse import urlsplit
 
@@ -19,18 +17,14 @@ from aiohttp.http import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
 from broker.config.tables import ApiSettings
-from broker.engine.engine import Engine
+from broker.engine import ANONYMOUS, Body, Broker, Caller, Query, Role, errors
 from broker.model.addresses import is_loopback
 from broker.model.messages import without_messages
-from broker.store import queries
-from broker.store.database import StoreError
+from broker.model.scopes import Scope
 from broker.web import openapi
-from broker.web.access import ANONYMOUS, Caller, Role, Tokens
-from broker.web.audit import LimitedAudit
 from broker.web.connections import LARGEST_BODY, SECONDS_TO_SEND, Connection, free_frames, listening
-from broker.web.problems import document
-from broker.web.routes import API, Call, Problem, Reload, Route, Services, pattern_of
-from broker.web.table import ROUTES
+from broker.web.problems import HttpError, document, status_of
+from broker.web.routes import API, ROUTES, Route, pattern_of
 from broker.web.tls import Certificate, CertificateError
 
 log = structlog.get_logger()
@@ -48,27 +42,14 @@ class ServerError(Exception):
     """The API cannot be served as configured."""
 
 
-async def services_of(engine: Engine, reload: Reload) -> Services:
-    """Raises StoreError."""
-    journal = engine.ledger.journal
-    stored = await journal.store.read(lambda connection: queries.notes(connection, "token"))
-    tokens = Tokens(journal, engine.config.broker.state_dir, stored)
-    only_reads = engine.shadow and not engine.standby
-    tokens.load_admin(shadow=only_reads)
-    if not only_reads:
-        tokens.log_issued()
-    return Services(engine, reload, tokens, LimitedAudit(engine.ledger))
-
-
 @asynccontextmanager
-async def serve(services: Callable[[], Services]) -> AsyncIterator[str]:
-    """Yields its URL. `services` gives those of the present engine. Raises ServerError."""
-    settings = services().engine.config.api
+async def serve(settings: ApiSettings, broker: Callable[[], Broker]) -> AsyncIterator[str]:
+    """Yields the URL. `broker` is asked at each call, as a standby replaces it. Raises ServerError."""
     tls = _tls(settings)
     app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_problems])
     for route in (*ROUTES, Route("GET", f"{API}/openapi.json", Role.CLIENT, _describe)):
         path = re.sub(r"\{(\w+)\}", lambda match: f"{{{match[1]}:{pattern_of(match[1])}}}", route.path)
-        add = _Endpoint(services, route, settings.loopback).answer
+        add = _Endpoint(broker, route, settings.loopback).answer
         app.router.add_route(route.method, path, add)
         if route.method == "GET":
             app.router.add_route("HEAD", path, add)
@@ -82,16 +63,11 @@ async def serve(services: Callable[[], Services]) -> AsyncIterator[str]:
                 raise ServerError(f"the API cannot listen on {settings.listen}: {why}") from None
             yield f"{'https' if tls else 'http'}://{settings.listen.rpartition(':')[0]}:{port}"
     finally:
-        services().audit.sum_up()
+        broker().close()
 
 
-async def _describe(call: Call) -> web.Response:
-    return web.Response(text=await asyncio.to_thread(_description), content_type="application/json")
-
-
-@cache
-def _description() -> str:
-    return json.dumps(openapi.document(ROUTES))
+async def _describe(broker: Broker) -> web.Response:
+    return web.Response(text=await asyncio.to_thread(openapi.document), content_type="application/json")
 
 
 def _tls(settings: ApiSettings) -> ssl.SSLContext | None:
@@ -121,15 +97,13 @@ def _is_loopback(address: str) -> bool:
 async def _problems(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         response = await handler(request)
-    except Problem as problem:
-        response = document(problem.status, problem.detail)
+    except errors.CommandError as error:
+        response = document(status_of(error), str(error))
     except web.HTTPMethodNotAllowed as error:
         response = document(405, f"this path takes {error.headers['Allow']}")
         response.headers["Allow"] = error.headers["Allow"]
     except web.HTTPNotFound:
         response = document(404, "there is no such path; /api/v1/openapi.json lists them")
-    except StoreError as error:
-        response = document(503, str(error))
     except Exception:
         log.exception("a call to the API failed", method=request.method, path=request.path)
         response = document(500, "the daemon failed at this; its log has the details")
@@ -141,84 +115,84 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
 
 
 class _Endpoint:
-    """Stands before one route. `local` says that the server listens on a loopback address."""
+    """Answers the calls of one route. `local` says that the server listens on a loopback address."""
 
-    def __init__(self, services: Callable[[], Services], route: Route, local: bool) -> None:
-        self._services = services
+    def __init__(self, broker: Callable[[], Broker], route: Route, local: bool) -> None:
+        self._broker = broker
         self._route = route
         self._local = local
         self._writes = route.method != "GET"
         self._uploads = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_LARGE_BODIES_AT_ONCE))
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
-        services = self._services()
-        now = services.engine.ledger.clock.time()
+        broker = self._broker()
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-        found = services.tokens.find(secret.strip(), now) if scheme.lower() == "bearer" else None
-        caller = found or ANONYMOUS
-        call = Call(services, caller, request.match_info, now, request.path)
+        caller = broker.authenticate(secret.strip()) if scheme.lower() == "bearer" else ANONYMOUS
         connection = cast(Connection, request.protocol)
         try:
             self._check_origin(request)
-            self._check_role(caller, shown=bool(scheme))
-            connection.allow(SECONDS_TO_SEND + 1)  # The body's own timeout comes first, and says why.
-            given = await self._read(request, caller)
+            self._check_role(caller, sent_token=bool(scheme))
+            if self._writes:
+                broker.check_may_change()
+            connection.set_deadline(SECONDS_TO_SEND + 1)  # The body's own timeout comes first, and says why.
+            arguments = await self._arguments(request, caller)
             with connection.working():
-                reply = await self._route.handler(call, **given)
-        except Problem as problem:
-            if problem.status in (401, 403) or (self._writes and problem.status < 500):
+                reply = await self._route.handler(broker, **arguments)
+        except errors.CommandError as error:
+            if status_of(error) in (401, 403) or (self._writes and status_of(error) < 500):
                 # A caller may have put a secret in the query, so only the path is kept.
-                services.audit.refusal(
-                    caller.name, request.method, request.path, problem.detail, request.remote
-                )
-                await call.catch_up()
+                await broker.record_refusal(caller, request.method, request.path, str(error), request.remote)
             raise
         if isinstance(reply, web.StreamResponse):
             return reply
         text = reply.model_dump_json() + "\n"
-        return web.json_response(text=text if call.may_read_logs else without_messages(text))
+        return web.json_response(text=text if caller.has(Role.READER) else without_messages(text))
 
     def _check_origin(self, request: web.Request) -> None:
         """Keeps out other sites' pages, also those that point their own name at this machine."""
         host = request.headers.get("Host", "")
         if self._local and not _is_loopback(host):
-            raise Problem(403, "the Host header must name a loopback address, such as 127.0.0.1 or localhost")
+            raise HttpError(
+                403, "the Host header must name a loopback address, such as 127.0.0.1 or localhost"
+            )
         origin = request.headers.get("Origin")
         if origin is not None and origin.lower() != f"{request.scheme}://{host}".lower():
-            raise Problem(403, "pages from another origin may not call this API")
+            raise HttpError(403, "pages from another origin may not call this API")
 
-    def _check_role(self, caller: Caller, shown: bool) -> None:
+    def _check_role(self, caller: Caller, sent_token: bool) -> None:
         role = self._route.role
         if role is None or (self._local and not self._route.needs_token_locally):
             return
         if caller is ANONYMOUS:
-            wanting = "this needs a token: send `Authorization: Bearer TOKEN`"
-            raise Problem(401, "the token is unknown, revoked or expired" if shown else wanting)
+            missing = "this needs a token: send `Authorization: Bearer TOKEN`"
+            raise HttpError(401, "the token is unknown, revoked or expired" if sent_token else missing)
         # Whoever may read everything may read a client's requests.
         if not caller.has(role) and not (role is Role.CLIENT and not self._writes):
-            raise Problem(403, f"this needs the role {role}, and the token {caller.name} has {caller.role}")
-        engine = self._services().engine
-        if self._writes and engine.standby:
-            raise Problem(409, f"this daemon is a standby; the leader is {engine.leader or 'not known'}")
-        if self._writes and engine.shadow:
-            raise Problem(409, "this daemon is a shadow, which changes nothing")
+            raise HttpError(403, f"this needs the role {role}, and the token {caller.name} has {caller.role}")
 
-    async def _read(self, request: web.Request, caller: Caller) -> dict[str, BaseModel]:
+    async def _arguments(self, request: web.Request, caller: Caller) -> dict[str, object]:
         if (request.content_length or 0) > LARGEST_BODY:
-            raise Problem(413, _TOO_LARGE)
+            raise HttpError(413, _TOO_LARGE)
         if request.raw_path.count("&") >= _MOST_PARAMETERS:
-            raise Problem(414, f"a query may have at most {_MOST_PARAMETERS} parameters")
-        models, given = self._route.models, {}
+            raise HttpError(414, f"a query may have at most {_MOST_PARAMETERS} parameters")
+        types, models, path = self._route.types, self._route.models, request.match_info
+        given: dict[str, object] = {name: types[name](value) for name, value in path.items() if name in types}
+        if "scope" in types:
+            given["scope"] = Scope.of(**path)
+        if "caller" in types:
+            given["caller"] = caller
         try:
-            if "query" in models:
-                given["query"] = _parse_query(models["query"], request)
+            if Query in models:
+                name, model = models[Query]
+                given[name] = _parse_query(model, request)
             elif request.query and self._writes:
-                raise Problem(400, "this route takes no query")
-            if "body" in models:
+                raise HttpError(400, "this route takes no query")
+            if Body in models:
+                name, model = models[Body]
                 body = await _body(request, self._uploads[caller.name])
-                given["body"] = models["body"].model_validate_json(body or b"{}")
+                given[name] = model.model_validate_json(body or b"{}")
         except ValidationError as error:
-            raise Problem(400, _explain(error)) from None
+            raise HttpError(400, _explain(error)) from None
         return given
 
 
@@ -237,12 +211,12 @@ async def _body(request: web.Request, uploads: asyncio.Semaphore) -> bytes:
             cast(Connection, request.protocol).read_on()
             return await request.read()
     except web.HTTPRequestEntityTooLarge:
-        raise Problem(413, _TOO_LARGE) from None
+        raise HttpError(413, _TOO_LARGE) from None
     except TimeoutError:
-        raise Problem(408, f"the body did not arrive within {SECONDS_TO_SEND} s") from None
+        raise HttpError(408, f"the body did not arrive within {SECONDS_TO_SEND} s") from None
     except (ConnectionError, HttpProcessingError, web.RequestPayloadError) as error:
         free_frames(error)
-        raise Problem(400, "the body was cut short") from None
+        raise HttpError(400, "the body was cut short") from None
 
 
 def _explain(error: ValidationError) -> str:

@@ -8,7 +8,7 @@ import pytest
 from broker.model.requests import Request
 from broker.simulator.virtual import MONDAY
 from broker.state.demand import REST
-from broker.web.metrics import FAMILIES, MOST_UNDECLARED_CLIENTS, OTHER_CLIENTS, PREFIX
+from broker.status.metrics import FAMILIES, MOST_UNDECLARED_CLIENTS, OTHER_CLIENTS, PREFIX
 from tests.daemon import free_port, static
 from tests.dashboard.trouble import make_trouble, scrape, values
 from tests.engine.rig import simulated
@@ -24,7 +24,7 @@ GRAFANA = ROOT / "deploy/grafana-dashboard.json"
 @simulated
 async def troubled(rig):
     await make_trouble(rig)
-    return scrape(rig)
+    return await scrape(rig)
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ async def test_pilots_are_counted_by_outcome(rig):
     await rig.ask(2, total=2)
     await rig.ask(0)
     await rig.wait(30)
-    assert {labels: n for labels, n in values(scrape(rig), "outcomes_total").items() if n} == {
+    assert {labels: n for labels, n in values(await scrape(rig), "outcomes_total").items() if n} == {
         ("e", "failed"): 2
     }
 
@@ -87,13 +87,15 @@ async def test_more_clients_and_more_reasons_make_no_more_series(rig):
             rig.hold([job], f"fault {job.seen.job_id}")
         await rig.wait(11)
         return [
-            line for line in scrape(rig).splitlines() if line.startswith(PREFIX) and "held_back" not in line
+            line
+            for line in (await scrape(rig)).splitlines()
+            if line.startswith(PREFIX) and "held_back" not in line
         ]
 
     assert len(await series(MOST_UNDECLARED_CLIENTS + 1)) == len(await series(300))
-    requested = values(scrape(rig), "client_requested_pilots")
+    requested = values(await scrape(rig), "client_requested_pilots")
     assert (requested["zeta",], requested[OTHER_CLIENTS,]) == (2, 200 * 4)
-    assert "fault" not in scrape(rig).replace("default", "")
+    assert "fault" not in (await scrape(rig)).replace("default", "")
 
 
 def test_every_metric_is_served_and_documented(troubled):

@@ -1,11 +1,13 @@
 import asyncio
 from collections import Counter
 
+from broker.daemon.sampler import keep_sampling
+from broker.status.samples import Span
+from broker.status.samples import samples as get_samples
 from broker.store import samples, tables
 from broker.store.database import StoreError
 from broker.store.samples import SERIES, Sample
-from broker.web.samples import Span, get_samples, keep_sampling
-from tests.dashboard.trouble import call
+from tests.dashboard.trouble import broker_of
 from tests.engine.rig import simulated
 
 
@@ -15,7 +17,7 @@ async def sampled(rig, text):
 
 
 async def read(rig, span, entry="e"):
-    return await get_samples(call(rig, entry=entry), Span(span=span))
+    return await get_samples(broker_of(rig), entry, Span(span=span))
 
 
 @simulated

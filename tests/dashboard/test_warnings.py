@@ -1,18 +1,16 @@
 import pytest
 
+from broker.engine.commands.selection import Selection
 from broker.model.controls import Closure, ClosureKind
 from broker.model.pilots import State
 from broker.model.scopes import Scope
-from broker.web.selection import Selection
-from broker.web.status import derived_limits, get_status
-from broker.web.warnings import get_warnings
-from broker.web.why import findings
-from tests.dashboard.trouble import call, make_trouble, scrape, values
+from broker.status import views
+from tests.dashboard.trouble import broker_of, make_trouble, scrape, values
 from tests.engine.rig import simulated
 
 
 async def warnings(rig):
-    return (await get_warnings(call(rig))).warnings
+    return (await views.warnings(broker_of(rig))).warnings
 
 
 @simulated
@@ -54,15 +52,15 @@ async def test_a_database_that_fails_comes_first(rig):
     await make_trouble(rig)
     rig.ledger.journal.error = "disk is full"
     assert (await warnings(rig))[0].text == "nothing is submitted: disk is full"
-    assert values(scrape(rig), "database_up") == {(): 0}
+    assert values(await scrape(rig), "database_up") == {(): 0}
 
 
 @pytest.mark.parametrize("way_out", ["withdraw", "pause", "disable"])
 @simulated
 async def test_a_back_off_is_not_shown_where_no_pilot_is_to_be_sent(rig, way_out):
     async def in_status_and_why():
-        codes = [each.code for each in findings(rig.engine, "e", rig.clock.time())]
-        return bool((await get_status(call(rig), Selection())).backed_off), "backoff" in codes
+        codes = [each.code for each in (await views.why(broker_of(rig), "e")).findings]
+        return bool((await views.status(broker_of(rig), Selection())).backed_off), "backoff" in codes
 
     await rig.start("[entries.e]")
     rig.site().down = 1
@@ -76,7 +74,7 @@ async def test_a_back_off_is_not_shown_where_no_pilot_is_to_be_sent(rig, way_out
     else:
         await rig.engine.reload(rig.load("[entries.e]\nenabled = false"))
     assert await warnings(rig) == []
-    assert values(scrape(rig), "backed_off_clients") == {}
+    assert values(await scrape(rig), "backed_off_clients") == {}
     await rig.wait(1)
     assert await in_status_and_why() == (False, False)
 
@@ -89,4 +87,5 @@ async def test_the_derived_limits_shown_are_those_that_bind(rig):
     )
     await rig.ask(50)
     assert rig.spread() == {"a": 6, "b": 6}
-    assert [(each.limit, each.used) for each in derived_limits(rig.engine, "e")] == [(6, 6), (6, 6), (6, 0)]
+    derived = (await views.entry_detail(broker_of(rig), "e")).derived_limits
+    assert [(each.limit, each.used) for each in derived] == [(6, 6), (6, 6), (6, 0)]

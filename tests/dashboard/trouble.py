@@ -3,15 +3,17 @@
 import base64
 import json
 from decimal import Decimal
+from types import SimpleNamespace
 
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from broker.engine import Broker
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.requests import Notice, Reading
 from broker.model.scopes import Scope
 from broker.state.demand import SourceState
-from broker.web import metrics
-from broker.web.routes import Call, Services
+from broker.status import metrics
 from tests.engine.rig import SECOND_BACKEND
 
 CONFIG = f"""{SECOND_BACKEND}
@@ -29,12 +31,15 @@ paused = {{}}
 """
 
 
-def call(rig, **path):
-    return Call(Services(rig.engine, None, None, None), None, path, rig.clock.time(), "")
+def broker_of(rig):
+    rig.engine.config.broker.state_dir.mkdir(exist_ok=True)
+    return Broker(rig.engine, None, {})
 
 
-def scrape(rig):
-    return metrics.exposition(metrics.rows(rig.engine, rig.clock.time())).decode()
+async def scrape(rig):
+    """Without the thread of `exposition`, which virtual time would not wait for."""
+    families = [*ProcessCollector(registry=None).collect(), *await metrics.collect(broker_of(rig))]
+    return generate_latest(SimpleNamespace(collect=lambda: families)).decode()
 
 
 def values(text, name):

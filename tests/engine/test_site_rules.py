@@ -15,8 +15,9 @@ from broker.model.scopes import Scope
 from broker.model.text import LONGEST_TEXT
 from broker.simulator.standins import ModelBackend
 from broker.state import credentials
+from broker.status.views import why
 from broker.store import tables
-from broker.web import why
+from tests.dashboard.trouble import broker_of
 from tests.engine.rig import SECOND_BACKEND, simulated
 from tests.engine.test_limits import entry
 
@@ -38,8 +39,8 @@ def with_room_for(rig, room):
     return ruled(rig, lambda batch: len(rig.jobs()) + batch.count > room and Refused("nein"))
 
 
-def said(rig, name="e"):
-    return "\n".join(finding.text for finding in why.findings(rig.engine, name, rig.clock.time()))
+async def said(rig, name="e"):
+    return "\n".join(finding.text for finding in (await why(broker_of(rig), name)).findings)
 
 
 def backed_off(rig):
@@ -84,7 +85,7 @@ async def test_batches_shrink_to_what_a_site_takes_and_grow_back(rig):
     sizes = ruled(rig, lambda batch: batch.count > most and Refused("over MAX_JOBS_PER_SUBMISSION"))
     await rig.start(entry())
     await rig.ask(40)
-    assert (len(rig.jobs()), backed_off(rig), "MAX_JOBS_PER_SUBMISSION" in said(rig)) == (40, [], True)
+    assert (len(rig.jobs()), backed_off(rig), "MAX_JOBS_PER_SUBMISSION" in await said(rig)) == (40, [], True)
     most = 100
     await rig.wait(180)
     await rig.ask(100)
@@ -116,7 +117,7 @@ async def test_an_entry_that_is_refused_leaves_shared_room_to_the_other(rig):
     await rig.start("[entries.e]\n[entries.f]\n[clients.c]\nlimits.max_total = 6")
     await rig.ask(6)
     await rig.ask(6, "f")
-    assert (rig.spread("entry"), "no pilots on Mondays" in said(rig)) == ({"f": 6}, True)
+    assert (rig.spread("entry"), "no pilots on Mondays" in await said(rig)) == ({"f": 6}, True)
 
 
 @simulated
@@ -125,7 +126,7 @@ async def test_why_quotes_a_doubt_and_does_not_call_its_pilots_queued(rig):
     await rig.start(entry())
     await rig.ask(3)
     await rig.restart()
-    assert "3 in doubt at default, for up to 2s: Socket timed out" in said(rig)
+    assert "3 in doubt at default, for up to 2s: Socket timed out" in await said(rig)
     assert "0 are queued" in rig.reason().text
 
 
@@ -142,7 +143,7 @@ async def test_a_site_that_ends_pilots_before_they_can_work_is_backed_off(rig, o
             rig.world.end(job, outcome, "the prolog failed")
         await rig.wait(2)
     assert len(rig.world.ended) <= 12
-    assert "before they can work" in said(rig) and "the prolog failed" in said(rig)
+    assert "before they can work" in await said(rig) and "the prolog failed" in await said(rig)
 
 
 @pytest.mark.parametrize("by", ["the site, after hours", "the broker"])
@@ -186,7 +187,7 @@ async def test_pilots_that_vanish_at_once_are_backed_off_where_the_site_keeps_no
     rig.site(slots=99, failures=1)
     await rig.ask(4)
     await rig.wait(600)
-    assert (len(rig.world.ended) <= 12, "no record" in said(rig)) == (True, True)
+    assert (len(rig.world.ended) <= 12, "no record" in await said(rig)) == (True, True)
 
 
 @simulated
@@ -246,7 +247,7 @@ async def test_a_release_obeys_closures_and_limits(rig, control, reason):
     await rig.wait(1000)
     await actions.release(rig.engine, rig.ledger.pilots.by_id.values(), "by hand")
     assert job.seen.state is State.HELD
-    assert reason in said(rig).partition("1 held cannot be released now")[2]
+    assert reason in (await said(rig)).partition("1 held cannot be released now")[2]
     rig.ledger.controls.drop(change)
     await rig.wait(11)
     assert job.seen.state is State.IDLE
@@ -342,7 +343,7 @@ async def test_a_pilot_that_has_reached_its_site_goes_only_where_the_entry_allow
         )
     await rig.wait(400)
     assert [job for job in pilots if not job.ending] == pilots[:left]
-    assert ("remove_at_site" in said(rig)) == (cause == "excess" and bool(left))
+    assert ("remove_at_site" in await said(rig)) == (cause == "excess" and bool(left))
 
 
 @simulated

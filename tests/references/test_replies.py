@@ -12,9 +12,10 @@ import aiohttp
 import structlog
 
 from broker.demand.protocol import SourceError
+from broker.engine import Broker
 from broker.model.pilots import Outcome, Place, State
 from broker.model.requests import Notice, Reading
-from broker.web.server import serve, services_of
+from broker.web.server import serve
 from tests.engine.rig import SECOND_BACKEND, Rig
 from tests.engine.seeded import FixedTies
 
@@ -170,7 +171,7 @@ async def play(folder):
     (folder / "state").mkdir()
     fill_queues(rig)
     rig.make_engine(rig.load(CONFIG))
-    services = await services_of(rig.engine, None)
+    broker = await Broker.open(rig.engine, None)
     headers = {"Authorization": f"Bearer {(folder / 'state/admin.token').read_text().strip()}"}
 
     async def call(line, body):
@@ -181,7 +182,8 @@ async def play(folder):
         lines = lines_of(json.loads(text)) if prefix else series_of(text)
         return [f"{line}: {response.status}", *(f"  {each}" for each in lines)]
 
-    async with serve(lambda: services) as url, aiohttp.ClientSession(headers=headers) as session:
+    server = serve(rig.engine.config.api, lambda: broker)
+    async with server as url, aiohttp.ClientSession(headers=headers) as session:
         lines = await make_trouble(rig, clock, call)
         lines += [line for question in QUESTIONS for line in await call(*question)]
     await rig.engine.close()

@@ -12,9 +12,9 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from broker.web.audit import RECORDS_AN_HOUR
+from broker.engine.commands.audit import RECORDS_AN_HOUR
 from broker.web.connections import LARGEST_BODY
-from broker.web.table import ROUTES
+from broker.web.routes import ROUTES
 from tests.waiting import eventually
 from tests.web.operating import attempt, bearer, data, run, small
 

@@ -121,8 +121,8 @@ def test_the_stored_requests_are_bounded(daemons, scratch):
     # Planning for the real bound would take this test minutes.
     lowered = scratch / "lowered"
     lowered.write_text(
-        f"#!{COMMAND.with_name('python')}\nimport broker.cli, broker.web.requests\n"
-        "broker.web.requests.MOST_STORED = 20\nbroker.cli.main()\n"
+        f"#!{COMMAND.with_name('python')}\nimport broker.cli, broker.engine.commands.requests as r\n"
+        "r.MOST_STORED = 20\nbroker.cli.main()\n"
     )
     lowered.chmod(0o755)
     daemon = daemons(many_entries(10), command=lowered).start()

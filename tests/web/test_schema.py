@@ -2,7 +2,7 @@
 
 import subprocess
 
-from broker.web.table import ROUTES
+from broker.web.routes import ROUTES
 from tests.daemon import COMMAND
 from tests.web.operating import bearer, small
 

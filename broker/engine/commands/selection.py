@@ -1,18 +1,18 @@
-"""From what an operator has (a glob, a host name, an attribute) to scopes."""
+"""Finds the scopes that an operator means by a name, a glob, a host or an attribute."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection
 from fnmatch import fnmatchcase
-from functools import cache
 from typing import Annotated
 
 from pydantic import Field
 
 from broker.config.effective import Entry, SubEntry
+from broker.engine.commands.base import cooperatively
+from broker.engine.commands.errors import Invalid, NotFound, closest, unknown
+from broker.engine.commands.models import Query
 from broker.engine.engine import Engine
 from broker.model import scopes
 from broker.model.scopes import Scope
-from broker.web.models import Query
-from broker.web.routes import Problem, unknown
 
 Pattern = Annotated[str, Field(min_length=1, max_length=300)]
 
@@ -33,58 +33,76 @@ class Selection(Query):
         return bool(self.scope or self.host or self.where)
 
 
-def select(engine: Engine, selection: Selection) -> list[Scope]:
+async def select(engine: Engine, selection: Selection) -> list[Scope]:
     """Never empty: a pattern that matches nothing is an error."""
     if not selection.selects:
-        raise Problem(400, "say where: give a scope, a host or an attribute")
-    known = cache(lambda: dict.fromkeys(_known(engine)))  # Only a glob needs them.
-    patterns = selection.scope or ["*"]
-    found = list(dict.fromkeys(scope for pattern in patterns for scope in _matching(engine, pattern, known)))
+        raise Invalid("say where: give a scope, a host or an attribute")
+    found: list[Scope] = []
+    known: Collection[Scope] = ()  # Only a glob needs them.
+    for given in selection.scope or ["*"]:
+        pattern = given.strip("/")
+        pattern = pattern if "/" in pattern else f"entries/{pattern}"
+        if set(pattern) & set("*?["):
+            known = known or await _all_scopes(engine)
+            found += await _matching(pattern, known)
+        else:
+            found.append(existing(engine, pattern))
     if selection.host or selection.where:
-        found = [narrow for scope in found for narrow in _narrowed(engine, scope, selection)]
+        found = [each async for scope in cooperatively(found) for each in _narrowed(engine, scope, selection)]
     if not found:
         wanted = [*(f"the host {host}" for host in selection.host), *selection.where]
-        raise Problem(404, f"no entry selected has {' and '.join(wanted)}")
+        raise NotFound(f"no entry selected has {' and '.join(wanted)}")
     return list(dict.fromkeys(found))
 
 
 def existing(engine: Engine, text: str) -> Scope:
     """A scope that has left the file exists while it has pilots, overrides or closures."""
-    ledger = engine.ledger
+    pilots, controls = engine.ledger.pilots, engine.ledger.controls
     try:
         scope = Scope.parse(text)
     except ValueError:
-        raise Problem(404, f"{text} is not a scope: write {', '.join(scopes.SHAPES)}") from None
-    if engine.config.limits_of(scope) is None and not (
-        ledger.pilots.counts(scope).total
-        or ledger.controls.overrides(scope)
-        or ledger.controls.closures(scope)
-    ):
-        raise unknown(
-            "scope", scope, (each for each in _known(engine) if each.count("/") == scope.count("/"))
-        )
-    return scope
+        raise NotFound(f"{text} is not a scope: write {', '.join(scopes.SHAPES)}") from None
+    in_use = pilots.counts(scope).total or controls.overrides(scope) or controls.closures(scope)
+    if in_use or engine.config.limits_of(scope) is not None:
+        return scope
+    entry = scope.entry and closest(scope.entry, entry_names(engine), cutoff=0)
+    similar = scopes_at(engine, entry) if entry else shared_scopes(engine)
+    raise unknown("scope", scope, (each for each in similar if each.count("/") == scope.count("/")))
+
+
+def is_entry(engine: Engine, name: str) -> bool:
+    return name in engine.config.entries or name in engine.ledger.pilots.entries()
 
 
 def known_entry(engine: Engine, name: str) -> str:
-    if name not in engine.config.entries and name not in engine.ledger.pilots.entries():
+    if not is_entry(engine, name):
         raise unknown("entry", name, entry_names(engine))
     return name
 
 
 def entry_names(engine: Engine) -> list[str]:
-    """The file's entries, and then those that have left it but still have pilots."""
+    """The file's entries, and then the entries that have left the file but still have pilots."""
     return list(dict.fromkeys([*engine.config.entries, *engine.ledger.pilots.entries()]))
 
 
 def clients_at(engine: Engine, entry: str) -> list[str]:
-    """Those with a request or with pilots."""
+    """The clients that have a request or pilots at the entry."""
     with_pilots = {place.client for place in engine.ledger.pilots.places(entry)}
     return sorted(with_pilots.union(engine.ledger.demand.by_entry().get(entry, ())))
 
 
-def scopes_at(engine: Engine, name: str) -> list[Scope]:
-    """Every scope that binds some pilot of the entry, its own first."""
+def shared_scopes(engine: Engine) -> list[Scope]:
+    """The file's clients, groups and back ends."""
+    config = engine.config
+    return [
+        *map(scopes.client, config.clients),
+        *map(scopes.group, config.groups),
+        *map(scopes.backend, config.backends),
+    ]
+
+
+def scopes_at(engine: Engine, name: str) -> Collection[Scope]:
+    """Every scope that some pilot of the entry counts in, the entry's own scope first."""
     entry, places = engine.config.entries.get(name), engine.ledger.pilots.places(name)
     subs = entry.sub_entries.values() if entry else ()
     clients = [*clients_at(engine, name), *(entry.limits_by_client if entry else ())]
@@ -98,46 +116,45 @@ def scopes_at(engine: Engine, name: str) -> list[Scope]:
         *(scopes.backend(backend) for sub in subs for backend in sub.backends),
         *(scopes.backend(place.backend) for place in places),
     ]
-    return list(dict.fromkeys(found))
+    return dict.fromkeys(found)
 
 
-def entries_in(engine: Engine, selected: Collection[Scope]) -> list[str]:
-    named = {scope.entry for scope in selected}
-    wide = {scope for scope in selected if scope.entry is None}
-    return [
-        name
-        for name in entry_names(engine)
-        if name in named or (wide and wide.intersection(scopes_at(engine, name)))
-    ]
+async def entries_in(engine: Engine, selected: Collection[Scope] | None) -> dict[str, Collection[Scope]]:
+    """The entries that the selected scopes affect, each with its `scopes_at`. None selects all."""
+    named = {scope.entry for scope in selected or () if scope.entry}
+    shared = {scope for scope in selected or () if not scope.entry}
+    if len(named) == 1 and not shared:
+        return {name: scopes_at(engine, name) for name in named if is_entry(engine, name)}
+    found = {}
+    async for name in cooperatively(entry_names(engine)):
+        if selected is None or name in named:
+            found[name] = scopes_at(engine, name)
+        elif shared and not shared.isdisjoint(own := scopes_at(engine, name)):
+            found[name] = own
+    return found
 
 
-def _known(engine: Engine) -> Iterator[Scope]:
-    config = engine.config
-    for name in entry_names(engine):
-        yield from scopes_at(engine, name)
-    yield from map(scopes.client, config.clients)
-    yield from map(scopes.group, config.groups)
-    yield from map(scopes.backend, config.backends)
-    yield from (change.scope for change in engine.ledger.controls)
+async def _all_scopes(engine: Engine) -> Collection[Scope]:
+    at_entries = (scope for own in (await entries_in(engine, None)).values() for scope in own)
+    controlled = (control.scope for control in engine.ledger.controls)
+    return dict.fromkeys([*at_entries, *shared_scopes(engine), *controlled])
 
 
-def _matching(engine: Engine, pattern: str, known: Callable[[], Collection[Scope]]) -> list[Scope]:
-    pattern = pattern.strip("/")
-    pattern = pattern if "/" in pattern else f"entries/{pattern}"
-    if not set(pattern) & set("*?["):
-        return [existing(engine, pattern)]
-    # With as many slashes on both sides, a star cannot reach across one.
+async def _matching(pattern: str, known: Collection[Scope]) -> list[Scope]:
+    # With as many slashes on both sides, a star cannot reach across a slash.
     depth = pattern.count("/")
-    found = [scope for scope in known() if scope.count("/") == depth and fnmatchcase(scope, pattern)]
+    found = [
+        each async for each in cooperatively(known) if each.count("/") == depth and fnmatchcase(each, pattern)
+    ]
     if not found:
-        raise Problem(404, f"no scope matches {pattern}")
+        raise NotFound(f"no scope matches {pattern}")
     return found
 
 
 def _narrowed(engine: Engine, scope: Scope, selection: Selection) -> list[Scope]:
-    """An entry stands for itself where all its sub-entries match; otherwise only those that do are taken."""
+    """The scope itself if all its sub-entries match; otherwise the sub-entries that match."""
     if (name := scope.entry) is None:
-        raise Problem(400, f"a host or an attribute selects among entries, which {scope} is not")
+        raise Invalid(f"a host or an attribute selects among entries, which {scope} is not")
     entry = engine.config.entries.get(name)
     if entry is None or not all(_has(entry, condition) for condition in selection.where):
         return []

@@ -1,8 +1,9 @@
-"""The base of every query, body and reply, and the shapes that several routes share."""
+"""The base classes of commands' arguments and replies, and the models that several commands share."""
 
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import (
@@ -24,12 +25,14 @@ _LONGEST_DURATION = 40
 
 
 class Query(BaseModel):
-    """Values arrive as text. An unknown key is an error, so a misspelt filter cannot select everything."""
+    """Arguments given as text. An unknown key is an error, so a misspelt filter cannot select everything."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Body(BaseModel):
+    """Arguments given as JSON."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
 
@@ -37,6 +40,7 @@ class Reply(BaseModel):
     model_config = ConfigDict(from_attributes=True, json_schema_serialization_defaults_required=True)
 
 
+@lru_cache  # Requests that were put together expire together.
 def rfc3339(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
@@ -72,48 +76,15 @@ class DryRun(Query):
 
 class Page(Query):
     limit: int = Field(100, ge=1, le=1000)
-    before: RowId | None = Field(None, description="The `next` of the page before.")
+    before: RowId | None = Field(None, description="The `next` of the previous page.")
 
     def following(self, rows: Sequence[Mapping[str, Any]]) -> int | None:
-        """Where the next page begins, given one row more than the limit if there is one."""
+        """Where the next page begins. Ask the database for one row more than `limit`."""
         return rows[self.limit - 1]["id"] if len(rows) > self.limit else None
 
 
 class Explained(Body):
     reason: Text = ""
-
-
-class ProblemDocument(Reply):
-    type: str = "about:blank"
-    title: str
-    status: int
-    detail: str
-
-
-class Counts(Reply):
-    """`idle` includes `in_doubt`; `total` includes every state."""
-
-    idle: int
-    running: int
-    held: int
-    in_doubt: int
-    total: int
-
-
-class Reason(Reply):
-    code: str
-    scope: str
-    text: str
-
-
-class Decision(Reply):
-    """`wanted` is the shortfall; `reason` says why `submit` is no more; `blocked` is by sub-entry."""
-
-    client: str
-    wanted: int
-    submit: int
-    reason: Reason
-    blocked: dict[str, Reason]
 
 
 class Override(Reply):
@@ -140,7 +111,7 @@ class Closure(Reply):
 
 
 class Limit(Reply):
-    """One limit as it binds now, and where it comes from. A `limit` of null has been lifted."""
+    """A limit in force, and where it comes from. `limit` is null if an override has lifted it."""
 
     scope: str
     key: str
@@ -149,15 +120,6 @@ class Limit(Reply):
     origin: str
     in_file: Number | None = None
     override: Override | None = None
-
-
-class Budget(Limit):
-    """`used` includes what live pilots have reserved. `runs_out` is at today's pace."""
-
-    unit: str
-    period: str
-    runs_out: Time | None
-    renews: Time | None
 
 
 class Request(Reply):

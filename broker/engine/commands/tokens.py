@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+from sqlalchemy import Connection
+
 from broker.state.journal import Journal
-from broker.store import notes
+from broker.store import notes, queries
 from broker.store.database import StoreError
 from broker.store.token_log import TokenLog
 
@@ -65,24 +67,30 @@ def _new_secret() -> str:
 
 
 def without_secrets(text: str) -> str:
-    """People paste a token where its name belongs."""
+    """People paste a token's secret where its name belongs."""
     return re.sub(r"pb_[\w-]{43}", "(a token)", text)
 
 
+def stored_tokens(connection: Connection) -> dict[str, Token]:
+    stored = queries.notes(connection, "token")
+    return {name: notes.parse("token", name, Token, value) for name, value in stored.items()}
+
+
 class Tokens:
-    def __init__(self, journal: Journal, state_dir: Path, stored: dict[str, object]) -> None:
+    """Methods raise StoreError if a file of the state directory cannot be used."""
+
+    def __init__(self, journal: Journal, state_dir: Path, stored: dict[str, Token], read_only: bool) -> None:
         self._journal = journal
         self._admin_file = state_dir / ADMIN_TOKEN_FILE
         self._log = TokenLog(state_dir)
-        self.by_name = {name: notes.parse("token", name, Token, value) for name, value in stored.items()}
+        self.by_name = stored
         # An older database may have been put back by hand, or by pg_restore.
         for name in [name for name, token in self.by_name.items() if token.digest in self._log.revoked]:
             del self.by_name[name]
             journal.note("token", name, None)
-
-    def log_issued(self) -> None:
-        """Add the stored tokens that this state directory has not seen. Raises StoreError."""
-        self._log.issue(token.digest for name, token in self.by_name.items() if name != ADMIN)
+        self._load_admin(read_only)
+        if not read_only:  # The database may have tokens that another daemon issued.
+            self._log.issue(token.digest for name, token in self.by_name.items() if name != ADMIN)
 
     def find(self, secret: str, now: float) -> Caller | None:
         digest = _digest(secret)
@@ -101,26 +109,26 @@ class Tokens:
         return secret
 
     def revoke(self, name: str) -> None:
-        """The admin token is replaced, so that nobody is locked out. Raises StoreError."""
+        """The admin token is replaced, so that nobody is locked out."""
         if name == ADMIN:
             self._write_admin()
-            self.load_admin(shadow=False)
+            self._load_admin(read_only=False)
         else:
             self._journal.note("token", name, None)
             self._log.revoke(self.by_name.pop(name).digest)
 
-    def load_admin(self, *, shadow: bool) -> None:
-        """Writes the file where it is missing or empty, unless in a shadow. Raises StoreError."""
+    def _load_admin(self, read_only: bool) -> None:
+        """Writes the file if it is missing or empty, unless `read_only`."""
         path = self._admin_file
         try:
             secret = path.read_text(errors="replace").strip() if path.exists() else ""
-            if not secret and not shadow:
+            if not secret and not read_only:
                 secret = self._write_admin()
             if secret:
                 admin = Caller(ADMIN, Role.ADMIN)
                 self.by_name[ADMIN] = Token(admin, _digest(secret), path.stat().st_mtime, "the daemon")
         except OSError as error:
-            if not shadow:
+            if not read_only:
                 raise StoreError(f"{path} cannot be read: {error.strerror}") from None
 
     def _write_admin(self) -> str:

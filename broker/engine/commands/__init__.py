@@ -1,0 +1,1 @@
+"""The commands of `Broker`, by subject, each beside the models of its arguments and reply."""

@@ -1,0 +1,1 @@
+"""One picture of the broker, the conditions found in it, and the views of both. Nothing here writes."""

@@ -1,0 +1,319 @@
+"""All that can be wrong with the broker, or worth telling about an entry. Each condition is one function.
+
+A `@_fault` appears in the warnings, and in `why` for the entries that it affects. A `@_note` appears only
+in `why`, so it is computed for one entry at a time. `why` keeps the order of this file.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from broker.engine.commands.base import cooperatively
+from broker.engine.releases import releasable
+from broker.model import scopes
+from broker.model.health import HealthKey
+from broker.model.messages import quoting
+from broker.model.pilots import Outcome, State
+from broker.model.records import Pilot
+from broker.model.scopes import Scope
+from broker.model.units import format_duration, format_time
+from broker.policy.upkeep import is_curable
+from broker.state.controls import signature
+from broker.state.demand import added_up
+from broker.status.picture import Backoff, EntryPicture, Picture
+from broker.store.rows import Rows
+
+# An error stops pilots from being sent, and a forecast will. Notes have the last two levels: an obstacle
+# holds pilots back, perhaps because an operator wants that.
+FaultLevel = Literal["error", "warning", "forecast"]
+Level = FaultLevel | Literal["obstacle", "info"]
+# Warnings of one level are shown in this order.
+FaultCode = Literal[
+    "database", "backend", "budget", "source", "notice", "credential", "backoff", "held", "stall"
+]
+
+_BUDGET_AHEAD = 7 * 86400  # For a budget that never renews.
+_MOST_REASONS = 5  # A site may word its reason anew for each pilot.
+
+
+@dataclass(frozen=True, slots=True)
+class Condition:
+    level: Level
+    code: str
+    scope: str  # A Scope; or the name of a source, a file, or "database".
+    text: str
+    client: str | None = None
+    entries: Sequence[str] = ()  # Those that a fault affects. Empty if they cannot be named.
+    count: int = 0  # Of the clients or pilots affected, for a metric.
+    details: Sequence["Condition"] | None = None  # If given, `why` shows these in its place.
+
+
+Found = Iterator[Condition]
+_FAULTS: list[Callable[[Picture], Found]] = []
+_FOR_WHY: list[Callable[[Picture], Found]] = []
+
+
+def _fault(find: Callable[[Picture], Found]) -> None:
+    _FAULTS.append(find)
+    _FOR_WHY.append(lambda picture: _at_entry(find(picture), picture.entries[0]))
+
+
+def _note(find: Callable[[EntryPicture], Found]) -> None:
+    _FOR_WHY.append(lambda picture: find(picture.entries[0]))
+
+
+async def faults(picture: Picture) -> list[Condition]:
+    return [each async for each in cooperatively(each for find in _FAULTS for each in find(picture))]
+
+
+def explanation(picture: Picture, endings: Rows) -> list[Condition]:
+    """For a picture of one entry, and that entry's latest pilots to end."""
+    [entry] = picture.entries
+    decided = list(_decisions(entry))
+    # What closes the entry matters also while nothing is wanted, but need not be said twice.
+    said = {(each.code, each.scope) for each in decided}
+    others = [each for find in _FOR_WHY for each in find(picture) if (each.code, each.scope) not in said]
+    return [*decided, *others, *_endings(entry, endings)]
+
+
+def _at_entry(found: Found, entry: EntryPicture) -> Found:
+    for fault in found:
+        scope = fault.scope if isinstance(fault.scope, Scope) else entry.scope
+        if scope in entry.scopes and (not fault.entries or entry.name in fault.entries):
+            yield from (
+                replace(each, scope=scope) for each in ([fault] if fault.details is None else fault.details)
+            )
+
+
+def _obstacle_if(holds_back: bool) -> Level:
+    return "obstacle" if holds_back else "info"
+
+
+def _reworded(fault: Condition, code: str, text: str) -> Condition:
+    """The fault, with the code and text that `why` shows for it."""
+    return replace(fault, details=[replace(fault, code=code, text=text)])
+
+
+def _decisions(entry: EntryPicture) -> Found:
+    for decision in entry.decisions:
+        reason, client, short = decision.reason, decision.client, decision.wanted - decision.submit
+        text = f"{short} more wanted, but {reason.text}" if short > 0 else reason.text
+        yield Condition(_obstacle_if(short > 0), reason.code, reason.scope, text, client)
+        for other in dict.fromkeys(decision.blocked.values()):
+            if other != reason:
+                yield Condition("obstacle", other.code, other.scope, other.text, client)
+
+
+@_note
+def _no_request(entry: EntryPicture) -> Found:
+    last_seen = entry.engine.ledger.demand.last_seen
+    seen = {client: at for (name, client), at in last_seen.items() if name == entry.name}
+    for client in sorted(seen.keys() - entry.requests.keys()):
+        when = f"{format_duration(entry.now - seen[client])} ago, at {format_time(seen[client])}"
+        text = f"no request; the last was seen {when}"
+        yield Condition(_obstacle_if(not entry.requests), "no_request", entry.scope, text, client)
+    if not entry.requests and not seen:
+        yield Condition("obstacle", "no_request", entry.scope, "no request, and none has ever been seen")
+
+
+@_fault
+def _database(picture: Picture) -> Found:
+    if error := picture.database.error:
+        yield Condition("error", "database", "database", f"nothing is submitted: {error}", details=())
+
+
+@_fault
+def _sources(picture: Picture) -> Found:
+    for name, source in picture.sources.items():
+        if source.error:
+            fault = Condition("error", "source", name, f"this source cannot be read: {source.error}")
+            yield _reworded(fault, "source", f"{name} cannot be read: {source.error}")
+        for notice in source.notices:
+            client, entries = notice.client, [notice.entry] if notice.entry else []
+            fault = Condition("warning", "notice", name, notice.text, client, entries, details=())
+            # `why` asks about one entry, and leaves out demand that this entry could never serve.
+            entry = picture.entries[0].settings if picture.entries else None
+            servable = entry and (not client or entry.allows(client))
+            yield _reworded(fault, "not_served", notice.text) if servable else fault
+
+
+@_note
+def _closed(entry: EntryPicture) -> Found:
+    if not entry.settings or not entry.settings.enabled:
+        how = "disabled in" if entry.settings else "no longer in"
+        yield Condition("obstacle", "disabled", entry.scope, f"{entry.name} is {how} the file")
+    for scope in entry.scopes:
+        for closure in entry.engine.ledger.controls.closures(scope):
+            text = f"{scope} has a {closure.kind} from {format_time(closure.start)}, set {signature(closure)}"
+            code = "downtime" if closure.kind == "downtime" else "paused"
+            yield Condition(_obstacle_if(closure.start <= entry.now), code, scope, text)
+
+
+@_fault
+def _backends(picture: Picture) -> Found:
+    for name, backend in picture.backends.items():
+        if backend.ok:
+            continue
+        scope, error = scopes.backend(name), backend.error
+        entries = picture.entries_under(scope)
+        if error:
+            fault = Condition("error", "backend", scope, error, entries=entries)
+            yield _reworded(fault, "unlisted", f"{name} cannot be listed: {error}")
+        else:
+            yield Condition(
+                "warning", "backend", scope, "it has not been listed yet", entries=entries, details=()
+            )
+
+
+@_fault
+def _budgets(picture: Picture) -> Found:
+    exhausted = picture.scopes_limited_by("budget") if picture.budgets else ()
+    for budget in picture.budgets:
+        if budget.scope in exhausted:
+            level: Level = "error"
+            text = "its budget holds back pilots"
+        elif budget.runs_out is not None and budget.runs_out < (budget.renews or picture.now + _BUDGET_AHEAD):
+            day = format_time(budget.runs_out).partition(" ")[0]
+            level, text = "forecast", f"at this pace its budget runs out on {day}"
+        else:
+            continue
+        text += f": {round(budget.used or 0, 2):,} of {budget.limit or 0:,} {budget.unit} are used"
+        scope = Scope.parse(budget.scope)
+        yield Condition(level, "budget", scope, text, entries=picture.entries_under(scope), details=())
+
+
+@_fault
+def _backoffs(picture: Picture) -> Found:
+    """One for each sub-entry, however many clients it fails."""
+    failing: dict[Scope, list[Backoff]] = defaultdict(list)
+    for backoff in (each for entry in picture.entries for each in entry.backed_off):
+        failing[scopes.sub_entry(backoff.entry, backoff.sub_entry)].append(backoff)
+    for scope, own in failing.items():
+        details = []
+        for each in own:
+            closed = f"is backed off until {format_time(each.until)}"
+            how = closed if each.until > picture.now else "gets one probe pilot at a time"
+            text = f"{each.sub_entry} {how}, because {each.reason}"
+            details.append(Condition("error", "backoff", scope, text, each.client))
+        text = f"backed off for {', '.join(each.client for each in own)}, because {own[0].reason}"
+        yield Condition("error", "backoff", scope, text, None, [own[0].entry], len(own), details)
+
+
+@_fault
+def _credentials(picture: Picture) -> Found:
+    for each in picture.credentials:
+        if each.problem:
+            yield Condition("error", "credential", each.file, each.problem, entries=each.entries)
+        elif each.expires_soon and each.expires:
+            text = f"this {each.kind} expires in {format_duration(each.expires - picture.now)}"
+            fault = Condition("forecast", "credential", each.file, text, entries=each.entries)
+            yield _reworded(fault, "credential", f"{each.file} expires at {format_time(each.expires)}")
+
+
+@_fault
+def _held(picture: Picture) -> Found:
+    """`why` counts held pilots in `_not_running`."""
+    full = picture.scopes_limited_by("max_held")
+    for entry in picture.entries:
+        live = picture.engine.ledger.pilots
+        if held := live.counts(entry.scope).held:
+            pilots = (pilot for place in live.places(entry.name) for pilot in live.at(place, State.HELD))
+            [(reason, _)] = Counter(pilot.reason for pilot in pilots).most_common(1)
+            stops = not full.isdisjoint(entry.scopes)
+            text = (
+                f"{held} held" + (", and max_held is reached" if stops else "") + (reason and f": {reason}")
+            )
+            yield Condition(
+                "error" if stops else "warning", "held", entry.scope, text, None, [entry.name], held, ()
+            )
+
+
+@_fault
+def _stalls(picture: Picture) -> Found:
+    """One for each sub-entry. `why` counts stalled pilots in `_not_running`."""
+    for entry in (each for each in picture.entries if each.stalled):
+        waiting: dict[str, dict[str, int]] = defaultdict(dict)
+        for key in filter(entry.wants_pilots, entry.stalled):
+            waiting[key.sub_entry][key.client] = entry.stalled[key]
+        after = format_duration(picture.engine.config.upkeep_of(entry.name).stall_after or 0)
+        for sub_entry, by_client in waiting.items():
+            scope, idle = scopes.sub_entry(entry.name, sub_entry), sum(by_client.values())
+            text = f"stalled for {', '.join(by_client)}: {idle} idle, and none has started in {after}"
+            yield Condition("warning", "stall", scope, text, None, [entry.name], idle, ())
+
+
+@_note
+def _smaller_batches(entry: EntryPicture) -> Found:
+    for place, refusal in entry.engine.ledger.batch_sizes.recent().items():
+        if place.entry == entry.name:
+            text = f"{place.sub_entry} gets smaller batches, as it refused {refusal.pilots}: {refusal.reason}"
+            yield Condition(
+                "info", "refused", scopes.sub_entry(entry.name, place.sub_entry), text, place.client
+            )
+
+
+@_note
+def _not_running(entry: EntryPicture) -> Found:
+    """The live pilots that do not run, by client, sub-entry and state."""
+    groups: dict[tuple[str, str, State], list[Pilot]] = defaultdict(list)
+    for client in entry.clients:
+        for pilot in entry.engine.ledger.pilots.of(entry.name, client, *(set(State) - {State.RUNNING})):
+            groups[client, pilot.place.sub_entry, pilot.state].append(pilot)
+    for (client, sub_entry, state), pilots in sorted(groups.items()):
+        longest = format_duration(entry.now - min(pilot.since for pilot in pilots))
+        text = f"{len(pilots)} {state.replace('_', ' ')} at {sub_entry}, for up to {longest}"
+        code = "waiting" if state in (State.IDLE, State.IN_DOUBT) else state.value
+        if state is State.IDLE and HealthKey(entry.name, sub_entry, client) in entry.stalled:
+            code, text = "stalled", f"{text}, and none has started there lately"
+        reasons = _listed(
+            Counter(p.reason or (p.native_state if state is State.UNKNOWN else "") for p in pilots)
+        )
+        level = _obstacle_if(
+            code not in ("waiting", "leaving") or (state is State.IN_DOUBT and bool(reasons))
+        )
+        yield Condition(level, code, scopes.sub_entry(entry.name, sub_entry), text + reasons, client)
+
+
+@_note
+def _left_by_upkeep(entry: EntryPicture) -> Found:
+    """Why upkeep does not release or remove pilots."""
+    ledger, upkeep = entry.engine.ledger, entry.engine.config.upkeep_of(entry.name)
+    for client in entry.clients:
+        scope = scopes.entry_client(entry.name, client)
+        curable = [p for p in ledger.pilots.of(entry.name, client, State.HELD) if is_curable(p, upkeep.held)]
+        if reasons := Counter(releasable(ledger, curable).withheld.values()):
+            text = f"{reasons.total()} held cannot be released now{_listed(reasons)}"
+            yield Condition("obstacle", "held", scope, text, client)
+        at_site = sum(pilot.at_site for pilot in ledger.pilots.of(entry.name, client, State.IDLE))
+        requested, _ = added_up(entry.requests.get(client, ()))
+        if at_site > requested and not upkeep.remove_at_site:
+            text = (
+                f"{requested} idle are requested, but {at_site} have reached their site and may be running; "
+                "upkeep removes such pilots only with remove_at_site"
+            )
+            yield Condition("info", "at_site", scope, text, client)
+
+
+def _endings(entry: EntryPicture, newest_first: Rows) -> Found:
+    by_outcome: dict[str, Rows] = defaultdict(list)
+    for row in newest_first:
+        by_outcome[row["outcome"]].append(row)
+    for outcome, rows in by_outcome.items():
+        last, ago = rows[0], format_duration(entry.now - rows[0]["ended"])
+        exited = f" with exit status {last['exit_code']}" if last["exit_code"] else ""
+        text = (
+            f"{len(rows)} of the last {len(newest_first)} to end: {outcome.replace('_', ' ')}; most recently "
+            f"pilot {last['id']} at {last['sub_entry']}, {ago} ago{exited}"
+        )
+        level = _obstacle_if(outcome in (Outcome.FAILED, Outcome.OUT_OF_MEMORY))
+        yield Condition(level, "ended", entry.scope, quoting(text, last["message"]))
+
+
+def _listed(reasons: Counter[str]) -> str:
+    """The most common reasons, to append to a sentence. If they differ, each has its count."""
+    alike = len(reasons) == 1
+    del reasons[""]
+    parts = [text if alike else f"{text} ({count})" for text, count in reasons.most_common(_MOST_REASONS)]
+    parts += [f"and {len(reasons) - _MOST_REASONS} more reasons"] if len(reasons) > _MOST_REASONS else []
+    return f": {'; '.join(parts)}" if parts else ""
