@@ -275,7 +275,7 @@ class Benchmark:
                         break
                     daemon.cycle(seconds)
                 needed.append(cycles)
-        self.compare("steady cycle", median(ours[1:]), median(bare[1:]), 0.6)  # The first found nothing new.
+        self.compare("steady cycle", median(ours[1:]), median(bare[1:]), 0.35)  # The first found nothing new.
         self.report("cycles until a change from outside is in the status", max(needed), max(needed), 2)
 
     def churn(self, cycles):

@@ -62,14 +62,15 @@ class Lister:
         if trusted_address != self._schedd.address or began >= self._reread_at:
             self._read_everything()
             return
-        self._catch_up(submitted)
+        self._catch_up(submitted, quick=not self._schedd.has_long_reasons)
         counts, now = self._schedd.summary()
         if now < self._since:  # Time stamps say nothing once the clock has gone back.
             self._read_everything()
             return
-        self._since = now - round(time.monotonic() - began) - _OVERLAP_SECONDS
-        if not self._agrees(counts):
+        next_since = now - round(time.monotonic() - began) - _OVERLAP_SECONDS
+        if not self._agrees(counts, submitted):
             self._repair()
+        self._since = next_since
 
     def _read_everything(self) -> None:
         self._reread_at = 0  # Should this fail, the next try starts here again.
@@ -84,32 +85,43 @@ class Lister:
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
             trim(0)  # Hands the answers' memory back to the system.
 
-    def _catch_up(self, submitted: Sequence[int] = ()) -> None:
-        mirror = self._mirror
-        # A batch is stamped when its call begins, however late it commits. Its cluster id gives it away.
+    def _catch_up(self, submitted: Sequence[int], *, quick: bool) -> None:
+        """Read the pilots that changed or left.
+
+        `quick` saves a scan of the queue, but skips pilots with a long hold reason. The counts then differ.
+        """
+        mirror, schedd = self._mirror, self._schedd
+        # A batch is stamped when its call begins, however late it commits, so new clusters are read by id.
         first_new = min([max(mirror.clusters, default=0) + 1, *submitted])
-        changed = (
-            f"EnteredCurrentStatus >= {self._since} || ClusterId >= {first_new} || JobStatus == {ads.IDLE}"
-            f" && (GridResourceUnavailableTime ?: LastRejMatchTime) >= {self._since}"
-            # LastRemoteStatusUpdate stays when a job loses its GridJobId.
-            f" || (GridJobId ?: LastRemoteStatusUpdate) isnt undefined && JobStatus != {ads.RUNNING}"
-            f" && {in_clusters(mirror.awaiting_site(), mirror.clusters)}"
+        # LastRemoteStatusUpdate stays when a job loses its GridJobId.
+        sent, blocked = (
+            "GridJobId ?: LastRemoteStatusUpdate",
+            "GridResourceUnavailableTime ?: LastRejMatchTime",
         )
-        for ad, processes in self._schedd.pilots(changed):
+        changed = (
+            f"EnteredCurrentStatus >= {self._since} || ClusterId >= {first_new}"
+            # The schedd evaluates this for every job, so one test first rules out both cases below.
+            f" || ({sent} ?: {blocked}) isnt undefined"
+            f" && (JobStatus == {ads.IDLE} && ({blocked}) >= {self._since}"
+            f" || ({sent}) isnt undefined && JobStatus != {ads.RUNNING}"
+            f" && {in_clusters(mirror.awaiting_site(), mirror.clusters)})"
+        )
+        for ad, processes in schedd.pilots_with_short_reasons(changed) if quick else schedd.pilots(changed):
             mirror.put(ad, processes)
-        records = self._schedd.departures(self._newest_record)
-        self._keep([record for record in records if mirror.depart(record)])
+        records = schedd.departures(self._newest_record)
+        # A record with a batch tag may be that of a pilot that came and went between two listings.
+        self._keep([record for record in records if mirror.depart(record) or record.get("glideinbatch")])
         if records:
             self._newest_record = records[0].get("globaljobid")
 
-    def _agrees(self, counts: Counter[str]) -> bool:
-        """Whether the schedd's counts are ours, but for changes that happened while we looked."""
+    def _agrees(self, counts: Counter[str], submitted: Sequence[int]) -> bool:
+        """Whether the schedd's counts are the mirror's, apart from changes made during this listing."""
         mirror = self._mirror
         before = mirror.counts.copy()
         if all(before[key] == counts[key] for key in SUMMARY_KEYS):
             return True
         mirror.rises.clear()
-        self._catch_up()
+        self._catch_up(submitted, quick=False)
         after, rises = mirror.counts, mirror.rises
         return all(after[key] - rises[key] <= counts[key] <= before[key] + rises[key] for key in SUMMARY_KEYS)
 

@@ -36,6 +36,7 @@ _NO_PROC_ID = re.compile(r"expected next ProcId to be (\d+), but Schedd says (-\
 _LIMITS = {"-2": "MAX_JOBS_SUBMITTED", "-3": "MAX_JOBS_PER_OWNER", "-4": "MAX_JOBS_PER_SUBMISSION"}
 _LONGEST_TEXT = 1000
 _LONG_TEXTS_AT_ONCE = 100
+_SHORT_REASON = f'size(HoldReason ?: "") <= {_LONGEST_TEXT}'
 SUMMARY_KEYS = ("Idle", "Running", "Removed", "Completed", "Held", "Suspended")
 
 
@@ -50,8 +51,9 @@ class Schedd:
         self._name, self._collector, self._broker_name = name, collector, broker_name
         self._client: Any = None
         self._location: Any = None
-        self._address = ""
         self._ours = "false"
+        self.address = ""
+        self.has_long_reasons = False  # Whether a query has ever met a hold reason over _LONGEST_TEXT.
 
     def _locate(self) -> None:
         try:
@@ -71,8 +73,11 @@ class Schedd:
             f"GlideinFactory =?= {quote(self._broker_name)} && Owner =?= {quote(account)}"
             " && SubmitterGlobalJobId is undefined"
         )
-        self._client, self._address = htcondor2.Schedd(location), location["MyAddress"]
-        self._location = location
+        self._client, self._location, self.address = (
+            htcondor2.Schedd(location),
+            location,
+            location["MyAddress"],
+        )
 
     def reaching(self, call: Callable[[], T]) -> T:
         """Make a call that is safe to repeat. A schedd that has restarted is at a new address."""
@@ -86,10 +91,6 @@ class Schedd:
             return call()
         except htcondor2.HTCondorException as error:
             raise ScheddError(_words(error)) from None
-
-    @property
-    def address(self) -> str:
-        return self._address
 
     def _query(self, constraint: str, attributes: Sequence[str]) -> list[Any]:
         # Without `is true`, the schedd would go on to evaluate the rest wherever the first part is undefined.
@@ -110,6 +111,10 @@ class Schedd:
                 by_reason[reasons.get((ad["clusterid"], process))].append(process)
             yield from (({**ad, "holdreason": reason}, numbers) for reason, numbers in by_reason.items())
 
+    def pilots_with_short_reasons(self, constraint: str) -> Iterator[tuple[Ad, list[int]]]:
+        """Like `pilots`, in one scan of the queue, but without the pilots that have a long hold reason."""
+        return self._alike(f"({constraint}) && {_SHORT_REASON}", (*ads.LISTED, "HoldReason"))
+
     def _hold_reasons(self, constraint: str, expected: int) -> dict[tuple[int, int], str | None]:
         """A site can make them any length, and the bindings keep a whole answer in memory.
 
@@ -121,13 +126,12 @@ class Schedd:
             for ad, processes in self._alike(which, ("ClusterId", "ProcId", "HoldReason")):
                 reasons.update({(ad["clusterid"], process): ad.get("holdreason") for process in processes})
 
-        held, length = f"JobStatus == {ads.HELD} && ({constraint})", 'size(HoldReason ?: "")'
-        read(f"{held} && {length} <= {_LONGEST_TEXT}")
+        held = f"JobStatus == {ads.HELD} && ({constraint})"
+        read(f"{held} && {_SHORT_REASON}")
         if len(reasons) != expected:
-            found = self._query(
-                f"{held} && {length} > {_LONGEST_TEXT}", ("ClusterId", "ProcId", "GlideinBatch")
-            )
+            found = self._query(f"{held} && !({_SHORT_REASON})", ("ClusterId", "ProcId", "GlideinBatch"))
             long = [PilotRef(ads.job_id(ad), ads.text(ad, "glideinbatch"), 0) for ad in _plain(found)]
+            self.has_long_reasons |= bool(long)
             for first in range(0, len(long), _LONG_TEXTS_AT_ONCE):
                 read(among(long[first : first + _LONG_TEXTS_AT_ONCE]))
         return reasons

@@ -225,6 +225,18 @@ async def test_long_hold_reasons_are_cut_and_each_pilot_keeps_its_own(driver, ou
         short, *long = (view[pilot.job_id].reason for pilot in pilots)
         assert short.startswith("short")
         assert long == ["y" * 1000] + ["x" * 1000] * 128
+    outside("release", pilots[1].job_id)
+    outside("hold", "-reason", "z" * 2000, pilots[1].job_id)  # No count changes.
+    assert (await driver.list())[pilots[1].job_id].reason == "z" * 1000
+
+
+async def test_a_pilot_that_came_and_went_between_two_listings_has_its_outcome(driver, grid, outside):
+    [pilot] = await driver.submit(driver.unstarted(1))
+    outside("rm", pilot.job_id)
+    eventually(lambda: pilot.batch in grid.run("cat", HISTORY))
+    assert await driver.list() == {}
+    grid.run("truncate", "--size=0", HISTORY)  # The listing has read the record already.
+    assert (await driver.backend.outcomes([pilot]))[pilot].outcome is Outcome.REMOVED
 
 
 async def test_another_accounts_job_with_our_tags_is_neither_listed_nor_touched(
