@@ -1,9 +1,11 @@
 """Reads pilots' output, which may be huge, missing or not text."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from broker.backends.protocol import Logs
+from broker.model.pilots import Ending
 
 LOG_BYTES = 1024**2
 
@@ -21,6 +23,7 @@ def read_logs(stdout: Path, stderr: Path) -> Logs:
     return Logs(tail(stdout), tail(stderr))
 
 
-def last_words(stderr: Path) -> str:
-    """A pilot's last line on standard error, for `Ending.message`."""
-    return tail(stderr, 500).strip().rpartition("\n")[2]
+def with_last_line(ending: Ending, stderr: str) -> Ending:
+    """Add the last line of a pilot's standard error to the message."""
+    line = stderr.strip().rpartition("\n")[2]
+    return replace(ending, message=": ".join(filter(None, (ending.message, line))))

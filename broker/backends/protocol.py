@@ -104,8 +104,8 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
         return self.state_dir / "logs" / batch
 
     def problems(self, batch: Batch[OptionsT]) -> Sequence[str]:
-        """What this back end could not send as written, judged from the text alone."""
-        return ()
+        """What this back end could not send as written. No I/O."""
+        return ["an argument cannot hold a NUL character"] if "\0" in "".join(batch.pilot.arguments) else []
 
     def hosts(self, options: OptionsT) -> Sequence[str]:
         """The host names that pilots go through, by which operators select entries."""

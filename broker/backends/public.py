@@ -1,29 +1,19 @@
 """The names that `broker.backends` exports to plug-ins."""
 
+from broker.backends.cluster import templates
+from broker.backends.cluster.backend import ClusterBackend, array_ids, match_pilots, walltime_finding
+from broker.backends.cluster.login import Command
+from broker.backends.cluster.settings import ClusterSettings
 from broker.backends.protocol import BROKERS_ACCOUNT, Backend, BackendError, Batch, Finding, Logs, SiteLimit
-from broker.config.fields import Table
+from broker.config.fields import Items, Table
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 
-__all__ = [
-    "BROKERS_ACCOUNT",
-    "Accepted",
-    "Backend",
-    "BackendError",
-    "BackendSettings",
-    "Batch",
-    "Ending",
-    "Finding",
-    "InDoubt",
-    "Listing",
-    "Logs",
-    "Outcome",
-    "PilotRef",
-    "Place",
-    "Refused",
-    "Seen",
-    "SiteLimit",
-    "State",
-    "Table",
-]
+__all__ = [  # noqa: RUF022
+    "Backend", "BackendSettings", "Table", "Items", "BackendError", "BROKERS_ACCOUNT",
+    "Batch", "Place", "Accepted", "Refused", "InDoubt",
+    "Listing", "Seen", "State", "PilotRef", "Ending", "Outcome", "Logs", "Finding", "SiteLimit",
+    "ClusterBackend", "ClusterSettings", "Command", "templates", "array_ids", "match_pilots",
+    "walltime_finding",
+]  # fmt: skip

@@ -1,1 +1,1 @@
-"""What Slurm and LSF have in common: a queue that is driven by commands, here or on a login node."""
+"""The base of batch systems that are driven by commands, on this machine or on a login node."""

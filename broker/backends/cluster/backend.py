@@ -1,115 +1,139 @@
-"""Submission, output and clean-up, which differ between Slurm and LSF only in their commands' words."""
+"""What all command-line batch systems share: staging, submission, output and clean-up."""
 
 import asyncio
 import re
 import secrets
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from pathlib import Path
 from typing import ClassVar, TypeVar
 
 from broker.backends.cluster.login import Command, Login
 from broker.backends.cluster.settings import ClusterSettings
+from broker.backends.cluster.tags import Tags
 from broker.backends.cluster.work_dir import WorkDir, chunks, log_name
-from broker.backends.output import read_logs
+from broker.backends.output import read_logs, with_last_line
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs, OptionsT
 from broker.model.pilots import Ending, Outcome, PilotRef
-from broker.model.replies import Accepted, InDoubt, Refused
+from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.units import format_duration
 from broker.process.command import Result
 
 ClusterT = TypeVar("ClusterT", bound=ClusterSettings)
+T = TypeVar("T")
 
-IDS_AT_ONCE = 500  # They may be one word, and BSD's csh takes none over 8 kB.
+_IDS_AT_ONCE = 500  # The ids may form one word, and BSD's csh takes no word over 8 kB.
 _LARGEST_BATCH = 10_000
-_OWN_FAILURES = range(1, 124)  # Other statuses may come from `timeout`, a signal or ssh.
+_OWN_FAILURES = range(1, 124)  # Other exit statuses may come from `timeout`, a signal or ssh.
 _NO_OUTPUT = "it left no output in work_dir; check that the nodes mount that folder"
 
 
 class ClusterBackend(Backend[ClusterT, OptionsT]):
-    # What the commands say when: nothing was submitted; a reply may have been lost; a job was past acting on.
-    REFUSAL: ClassVar[re.Pattern[str]]
-    COMMUNICATION_ERROR: ClassVar[re.Pattern[str]]
-    HARMLESS: ClassVar[re.Pattern[str]]
-    SUBMIT_WRAPPER: ClassVar[Sequence[str]] = ()  # Words that come before the submission's own.
+    """A back end whose queue is driven by commands. docs/plugins.md says what a subclass fills in."""
 
-    _array_size = 1000
+    Settings: ClassVar[type[ClusterSettings]] = ClusterSettings
+
+    PREAMBLE: ClassVar[Sequence[str]]  # Lines of the job script. They must set PILOT_JOB_ID.
+    COMMUNICATION_ERROR: ClassVar[re.Pattern[str]]  # A failed submission that may have made a job.
+    REFUSAL: ClassVar[re.Pattern[str]]  # A failed submission that made no job, whatever its exit status.
+    HARMLESS: ClassVar[re.Pattern[str]]  # A removal or release that came too late.
+    ESCAPE_NAMES: ClassVar[bool] = False  # Job names may have only letters, digits and `._-`.
+    # Patterns of the daemon's environment variables that the commands get on this machine.
+    INHERITS: ClassVar[Sequence[str]] = (
+        *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", "SLURM_UMASK"),
+        *("LSF_*", "LSB_*", "EGO_*", "KRB5*"),
+    )
+
+    def __init__(self, name: str, settings: ClusterT, broker_name: str, state_dir: Path) -> None:
+        super().__init__(name, settings, broker_name, state_dir)
+        self.login = Login(settings.ssh, settings.timeout, self.INHERITS, self.sudo_user)
+        self.work_dir = WorkDir(settings.work_dir, self.login, state_dir)
+        self.tags = Tags(broker_name, name, self.ESCAPE_NAMES)
+        self.max_array_size = 1000
 
     @abstractmethod
-    def _submission(self, batch: Batch[OptionsT]) -> Command: ...
+    def submit_command(self, batch: Batch[OptionsT]) -> Command:
+        """The command that submits the batch. It gets the job script on standard input."""
 
     @abstractmethod
-    def _script(self, batch: Batch[OptionsT]) -> bytes: ...
+    def job_ids(self, answer: str, count: int) -> Sequence[str]:
+        """Each pilot's id, from the submit command's output. Empty unless that names exactly one job."""
 
     @abstractmethod
-    def _job_ids(self, answer: str, count: int) -> Sequence[str]:
-        """Empty unless the answer to a submission names one job."""
+    async def list_pilots(self, *, everything: bool) -> Listing:
+        """As `Backend.list`."""
 
     @abstractmethod
-    def _option_problems(self, batch: Batch[OptionsT]) -> Iterable[str]: ...
+    async def read_endings(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
+        """As `Backend.outcomes`, for at least one pilot."""
 
-    @abstractmethod
-    async def _records(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]: ...
+    async def read_configuration(self) -> None:
+        """Learn the cluster's settings, such as `max_array_size`. It follows each full listing."""
+
+    def option_problems(self, batch: Batch[OptionsT]) -> Iterable[str]:
+        return ()
+
+    def sets_directory(self, options: OptionsT) -> bool:
+        """Whether the options choose a pilot's starting directory. If not, each gets an empty one."""
+        return False
 
     @property
-    def _sudo_user(self) -> str | None:
+    def sudo_user(self) -> str | None:
         return None
-
-    @cached_property
-    def _login(self) -> Login:
-        return Login(self.settings.ssh, self.settings.timeout, self._sudo_user)
-
-    @cached_property
-    def _work_dir(self) -> WorkDir:
-        return WorkDir(self.settings.work_dir, self._login, self.state_dir)
 
     @property
     def queue(self) -> str:
         arguments = [word for word in self.settings.ssh or () if word != "ssh"]
-        return " ".join([*arguments, self._sudo_user or ""])
+        return " ".join([*arguments, self.sudo_user or ""])
 
     @property
     def max_batch(self) -> int:
-        return min(max(self._array_size, 1), _LARGEST_BATCH)
+        return min(max(self.max_array_size, 1), _LARGEST_BATCH)
 
     def hosts(self, options: OptionsT) -> Sequence[str]:
-        return [self._login.host] if self._login.host else []
+        return [self.login.host] if self.login.host else []
 
     def account(self, options: OptionsT) -> str:
-        return self._login.account
+        return self.login.account
 
     def problems(self, batch: Batch[OptionsT]) -> Sequence[str]:
-        found = [f"{self.settings.type}: {problem}" for problem in self._option_problems(batch)]
-        if any("\0" in text for text in batch.pilot.arguments):
-            found.append("an argument cannot hold a NUL character")
-        return tuple(dict.fromkeys(found))
+        found = [f"{self.settings.type}: {problem}" for problem in self.option_problems(batch)]
+        return tuple(dict.fromkeys([*found, *super().problems(batch)]))
 
     def render(self, batch: Batch[OptionsT]) -> Mapping[str, object]:
-        words = self._login.spelled(self._submission(batch).words)
-        return {"command": words, "script": self._script(batch).decode()}
+        words = [*self.login.sudo, *self.submit_command(batch).words]
+        return {"command": words, "script": self._script(batch)}
+
+    def _script(self, batch: Batch[OptionsT]) -> str:
+        own_directory = not self.sets_directory(batch.options)
+        return self.work_dir.script(batch, self.PREAMBLE, own_directory=own_directory)
+
+    async def list(self, *, everything: bool) -> Listing:
+        listing = await self.list_pilots(everything=everything)
+        if everything:
+            with suppress(BackendError):  # The defaults are safe.
+                await self.read_configuration()
+        return listing
 
     async def submit(self, batch: Batch[OptionsT]) -> Accepted | Refused | InDoubt:
         if problems := self.problems(batch):
             return Refused("; ".join(problems))
         try:
-            await self._work_dir.stage(batch)
+            await self.work_dir.stage(batch)
         except BackendError as error:
             return Refused(f"its files cannot be staged: {error}")
-        call = self._submission(batch)
-        result = await self._login.run(self._wrapped(call), self._script(batch))
-        job_ids = self._job_ids(result.stdout, batch.count)
+        call = self.submit_command(batch)
+        result = await self.login.run(call, self._script(batch).encode())
+        job_ids = self.job_ids(result.stdout, batch.count)
         if job_ids and result.status == 0:
             return Accepted(job_ids)
-        reason = self._login.explain(call, result)
+        reason = self.login.explain(call, result)
         return Refused(reason) if not job_ids and self._is_refusal(result) else InDoubt(reason)
 
-    def _wrapped(self, call: Command) -> Command:
-        return call._replace(words=[*self.SUBMIT_WRAPPER, *call.words])
-
     def _is_refusal(self, result: Result) -> bool:
-        """Sites word their refusals freely, so any complaint is one, unless the reply may have been lost."""
+        """Sites word refusals freely, so any error message counts, unless the reply may have been lost."""
         said = f"{result.stderr}\n{result.stdout}".strip()
         if result.never_started:
             return True
@@ -117,57 +141,63 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
             return False
         return result.status in _OWN_FAILURES or bool(self.REFUSAL.search(said))
 
+    async def act(self, call: Command, job_ids: Sequence[str]) -> None:
+        """Run a command on these jobs. With no id nothing runs, since it might act on other jobs."""
+        for some in chunks(job_ids, _IDS_AT_ONCE):
+            result = await self.login.run(call._replace(words=[*call.words, *some]))
+            if result.timed_out or (
+                result.status and not self.HARMLESS.search(result.stderr + result.stdout)
+            ):
+                raise BackendError(self.login.explain(call, result))
+
     async def outcomes(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending]:
-        endings = await self._records(pilots) if pilots else {}
+        endings = await self.read_endings(pilots) if pilots else {}
         failed = {self._log(p, "err"): p for p, end in endings.items() if end.outcome is Outcome.FAILED}
-        with suppress(BackendError):  # The outcomes stand without these.
-            texts = await self._work_dir.tails(list(failed), 500)
+        with suppress(BackendError):  # An outcome is valid without its message.
+            texts = await self.work_dir.tails(list(failed), 500)
             for path, pilot in failed.items():
-                words = [endings[pilot].message, texts.get(path, "").strip().rpartition("\n")[2]]
-                message = ": ".join(filter(None, words)) or ("" if path in texts else _NO_OUTPUT)
-                endings[pilot] = replace(endings[pilot], message=message)
+                if path in texts:
+                    endings[pilot] = with_last_line(endings[pilot], texts[path])
+                elif not endings[pilot].message:
+                    endings[pilot] = replace(endings[pilot], message=_NO_OUTPUT)
         return endings
 
     async def logs(self, pilot: PilotRef) -> Logs:
         copies = [self.log_dir(pilot.batch) / log_name(pilot.job_id, stream) for stream in ("out", "err")]
         paths = [self._log(pilot, "out"), self._log(pilot, "err")]
         kept = await asyncio.to_thread(read_logs, *copies)
-        if kept == Logs() and (found := await self._work_dir.tails(paths)):
+        if kept == Logs() and (found := await self.work_dir.tails(paths)):
             return Logs(*(found.get(path, "") for path in paths))
-        return await asyncio.to_thread(read_logs, *copies)  # A clean-up may have come between.
-
-    async def clean_up(self, batches: Sequence[str]) -> None:
-        await self._work_dir.clean_up({batch: self.log_dir(batch) for batch in batches})
-
-    async def diagnose(self, batches: Sequence[Batch[OptionsT]]) -> Sequence[Finding]:
-        trial = secrets.token_hex(8)
-        fix = "set work_dir to a folder that the pilots' account can write to and that the nodes mount"
-        finding = await self._try(f"work_dir {self._work_dir.path}", self._work_dir.making(trial), fix)
-        if not finding.problem:
-            await self._work_dir.delete([trial])
-        return [finding]
-
-    async def close(self) -> None:
-        await self._login.close()
+        return await asyncio.to_thread(read_logs, *copies)  # A clean-up may have copied them meanwhile.
 
     def _log(self, pilot: PilotRef, stream: str) -> str:
-        return self._work_dir.log(pilot.batch, log_name(pilot.job_id, stream))
+        return self.work_dir.log(pilot.batch, log_name(pilot.job_id, stream))
 
-    async def _act(self, call: Command, job_ids: Sequence[str]) -> None:
-        """Never without an id: `scancel` and `bkill` would take that for other jobs."""
-        for some in chunks(job_ids, IDS_AT_ONCE):
-            result = await self._login.run(call._replace(words=[*call.words, *some]))
-            if result.status and (
-                result.timed_out or not self.HARMLESS.search(result.stderr + result.stdout)
-            ):
-                raise BackendError(self._login.explain(call, result))
+    async def clean_up(self, batches: Sequence[str]) -> None:
+        await self.work_dir.clean_up({batch: self.log_dir(batch) for batch in batches})
 
-    async def _try(self, subject: str, call: Command, fix: str) -> Finding:
+    async def diagnose(self, batches: Sequence[Batch[OptionsT]]) -> Sequence[Finding]:
+        subject, trial = f"work_dir {self.work_dir.path}", secrets.token_hex(8)
         try:
-            await self._login.output(call)
+            await self.work_dir.make(trial)
         except BackendError as error:
-            return Finding(subject, str(error), fix)
-        return Finding(subject)
+            fix = "set work_dir to a folder that the pilots' account can write to and that the nodes mount"
+            return [Finding(subject, str(error), fix)]
+        await self.work_dir.delete([trial])
+        return [Finding(subject)]
+
+    async def close(self) -> None:
+        await self.login.close()
+
+
+def array_ids(pilots: Iterable[PilotRef]) -> Iterator[Sequence[str]]:
+    """The numbers that the pilots' ids begin with, in groups that each fit on a command line."""
+    return chunks(sorted({m[0] for pilot in pilots if (m := re.match(r"\d+", pilot.job_id))}), _IDS_AT_ONCE)
+
+
+def match_pilots(pilots: Iterable[PilotRef], found: Mapping[tuple[str, str], T]) -> dict[PilotRef, T]:
+    """Look pilots up by job id and batch id, since a queue may give an old id to another job."""
+    return {pilot: found[key] for pilot in pilots if (key := (pilot.job_id, pilot.batch)) in found}
 
 
 def walltime_finding(subject: str, walltime: float, limit: float, limit_name: str) -> Finding:

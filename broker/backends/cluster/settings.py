@@ -1,4 +1,4 @@
-"""The keys of `[backends.X]` that both types have."""
+"""The keys of `[backends.X]` that every command-line batch system has."""
 
 from pathlib import PurePosixPath
 
@@ -10,9 +10,9 @@ from broker.process import ssh as openssh
 
 
 class ClusterSettings(BackendSettings):
-    settle: Duration = 360.0  # A request can arrive five minutes after its sender has died.
+    settle: Duration = 360.0  # A request can arrive five minutes after its command was killed.
     ssh: Items[str] | None = None
-    work_dir: str | None = None  # Over SSH, a relative path starts in the far account's home.
+    work_dir: str | None = None  # Over SSH, a relative path starts in the remote account's home.
 
     @field_validator("ssh", mode="before")
     @classmethod
@@ -31,11 +31,11 @@ class ClusterSettings(BackendSettings):
     def _resolved(cls, text: object, info: ValidationInfo) -> object:
         if not isinstance(text, str) or "ssh" not in info.data:
             return text
-        far = info.data["ssh"] is not None
-        path = text.removeprefix("~/") if far else text
+        remote = info.data["ssh"] is not None
+        path = text.removeprefix("~/") if remote else text
         if path.startswith("~") or "$" in path:
             raise ValueError("no shell expands this: write the whole path")
-        if not far and path and info.context:
+        if not remote and path and info.context:
             path = str((text.folder if isinstance(text, IncludedText) else info.context["folder"]) / path)
         # Slurm and LSF read % and \ in a file's name as patterns.
         if not path or not path.isprintable() or path.startswith("-") or {"%", "\\"} & set(path):

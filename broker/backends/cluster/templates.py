@@ -1,7 +1,8 @@
-"""An operator's arguments for `sbatch` or `bsub`: their values, and what can be wrong with any of them."""
+"""An operator's arguments for a submit command, in which `%C` and the like stand for the pilot's shape."""
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from math import ceil
 from typing import Any
 
@@ -13,7 +14,7 @@ _KEYS = {"M": "memory", "T": "disk", "W": "walltime"}
 
 
 def values(batch: Batch[Any]) -> dict[str, object]:
-    """None stands for what the pilot does not say."""
+    """By letter. None where the pilot's settings give no value."""
     pilot = batch.pilot
     return {
         "C": pilot.cpus,
@@ -25,9 +26,13 @@ def values(batch: Batch[Any]) -> dict[str, object]:
     }
 
 
+def expand(templates: Sequence[str], batch: Batch[Any]) -> Sequence[str]:
+    return expand_arguments(templates, values(batch))
+
+
 def problems(templates: Sequence[str], batch: Batch[Any]) -> Iterator[str]:
     known = values(batch)
-    for position, template in enumerate(templates):
+    for before, template in pairwise(["", *templates]):
         try:
             expand_arguments([template], known)
         except ValueError as error:
@@ -39,9 +44,5 @@ def problems(templates: Sequence[str], batch: Batch[Any]) -> Iterator[str]:
             yield "an argument cannot hold a NUL character"
         elif re.match(r"\s*-[\w-]+\s", template):
             yield f"{template!r} is one argument: make the option and its value two items of the list"
-        elif not template.startswith("-") and not (position and _awaits_value(templates[position - 1])):
+        elif not template.startswith("-") and not re.fullmatch(r"--?[A-Za-z][\w-]*", before):
             yield f"{template!r} follows no option, so it would run in place of the pilot"
-
-
-def _awaits_value(word: str) -> bool:
-    return bool(re.fullmatch(r"--?[A-Za-z][\w-]*", word))

@@ -1,6 +1,6 @@
 """The cluster's side of each batch: a private folder with its script, secrets and output.
 
-Only commands reach it, so it need not be on the broker's file system. Their output may follow a banner.
+Only commands touch the folder, so the broker need not mount it. A login banner may precede their output.
 """
 
 import asyncio
@@ -24,7 +24,7 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 
-NOT_FOR_PILOTS = ("SLURM_JWT", "SSH_AUTH_SOCK")
+_NOT_FOR_PILOTS = "SLURM_JWT SSH_AUTH_SOCK"  # A job inherits the environment of its submission.
 _SOME_ARE_MISSING = (0, 1)
 _BYTES_AT_ONCE = 32 * LOG_BYTES
 _PATHS_AT_ONCE = 200
@@ -36,8 +36,8 @@ def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
 
 
 def log_name(job_id: str, stream: str) -> str:
-    """LSF's `12[3]` becomes `12_3`, as Slurm writes it."""
-    return f"{job_id.replace('[', '_').removesuffix(']')}.{stream}"
+    """The job id `12[3]` becomes `12_3`."""
+    return f"{job_id.replace('[', '_').replace(']', '')}.{stream}"
 
 
 class WorkDir:
@@ -59,13 +59,13 @@ class WorkDir:
     def log(self, batch: str, name: str) -> str:
         return str(self.folder(batch) / "logs" / name)
 
-    def script(self, batch: Batch[Any], preamble: Sequence[str], *, own_directory: bool) -> bytes:
-        """The job. `preamble` sets PILOT_JOB_ID, and may use `$batch`, the folder."""
+    def script(self, batch: Batch[Any], preamble: Sequence[str], *, own_directory: bool) -> str:
+        """The job script. `preamble` sets PILOT_JOB_ID, and may use `$batch`, the batch's folder."""
         start = "" if self.path.is_absolute() else '"$HOME"/'
         lines = [
             "#!/bin/sh",
             "set -e",
-            f"unset {' '.join(NOT_FOR_PILOTS)}",
+            f"unset {_NOT_FOR_PILOTS}",
             f"batch={start}{shlex.quote(str(self.folder(batch.id)))}",
             *preamble,
             'export PILOT_JOB_ID PILOT_FILES="$batch/files"',
@@ -73,10 +73,10 @@ class WorkDir:
         ]
         if own_directory:
             lines += ['mkdir -p "$batch/run/$PILOT_JOB_ID"', 'cd "$batch/run/$PILOT_JOB_ID"']
-        return "".join(f"{line}\n" for line in [*lines, 'exec /bin/sh "$batch/start" "$batch"']).encode()
+        return "".join(f"{line}\n" for line in [*lines, 'exec /bin/sh "$batch/start" "$batch"'])
 
-    def making(self, batch: str) -> Command:
-        return Command(["mkdir", "-p", "-m", "700", str(self.folder(batch))])
+    async def make(self, batch: str) -> None:
+        await self._login.output(Command(["mkdir", "-p", "-m", "700", str(self.folder(batch))]))
 
     async def stage(self, batch: Batch[Any]) -> None:
         try:
@@ -84,7 +84,7 @@ class WorkDir:
         except OSError as error:
             raise BackendError(f"cannot read {error.filename}: {error.strerror}") from None
         folder = str(self.folder(batch.id))
-        await self._login.output(self.making(batch.id))
+        await self.make(batch.id)
         await self._login.output(Command(["tar", "-x", "-m", "-o", "-p", "-f", "-", "-C", folder]), archive)
 
     async def tails(self, paths: Sequence[str], size: int = LOG_BYTES) -> dict[str, str]:
@@ -92,13 +92,13 @@ class WorkDir:
         found: dict[str, str] = {}
         for some in chunks(paths, min(_BYTES_AT_ONCE // size, _PATHS_AT_ONCE)):
             call = Command(["tail", "-v", "-c", str(size), *some])
-            text = await self._login.output(call, fine=_SOME_ARE_MISSING)
+            text = await self._login.output(call, ok=_SOME_ARE_MISSING)
             _, *parts = re.split(rf"(?:^|\n)==> ({'|'.join(map(re.escape, some))}) <==\n", text)
             found |= dict(zip(parts[::2], parts[1::2], strict=True))
         return found
 
     async def clean_up(self, log_dirs: Mapping[str, Path]) -> None:
-        """Brings the batches' output back and deletes their folders. It resumes where it stopped."""
+        """Copy the batches' output here and delete their folders. After an error, the next call resumes."""
         deadline = time.monotonic() + self._login.timeout
         for batches in chunks(list(log_dirs), _PATHS_AT_ONCE):
             copies = await self._uncopied({self.log(batch, ""): log_dirs[batch] for batch in batches})
@@ -120,17 +120,17 @@ class WorkDir:
     async def _uncopied(self, log_dirs: Mapping[str, Path]) -> dict[str, Path]:
         call = Command(["find", *log_dirs, "-type", "f", "-size", "+0"])
         copies = {}
-        for path in (await self._login.output(call, fine=_SOME_ARE_MISSING)).splitlines():
+        for path in (await self._login.output(call, ok=_SOME_ARE_MISSING)).splitlines():
             folder, _, name = path.rpartition("/")
-            if folder in log_dirs and re.fullmatch(r"[\d_]+\.(out|err)", name):
+            if folder in log_dirs and re.fullmatch(r"\d[\w.-]*\.(out|err)", name):
                 copies[path] = log_dirs[folder] / name
         return await asyncio.to_thread(
-            lambda: {far: copy for far, copy in copies.items() if not copy.exists()}
+            lambda: {path: copy for path, copy in copies.items() if not copy.exists()}
         )
 
 
 def _credentials(batch: Batch[Any]) -> dict[str, str]:
-    if batch.pilot.glidein:  # It needs none, and its payloads could read them.
+    if batch.pilot.glidein:  # A glidein needs no credential, and its payloads could read one.
         return {}
     return {name: key for name, key in _CREDENTIALS.items() if getattr(batch.credentials, key)}
 

@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from broker.backends.htcondor import description, gridmanager
 from broker.backends.htcondor.settings import HTCondorOptions, HTCondorSettings
 from broker.backends.htcondor.worker import Worker
-from broker.backends.output import last_words, read_logs
+from broker.backends.output import read_logs, tail, with_last_line
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs
 from broker.model.pilots import Ending, Outcome, PilotRef, Seen
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
@@ -114,16 +113,14 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
         if not pilots:
             return {}
         endings: dict[PilotRef, Ending] = await self._call(self._lister, "outcomes", pilots)
-        if failed := {pilot: end for pilot, end in endings.items() if end.outcome is Outcome.FAILED}:
-            endings |= await asyncio.to_thread(self._with_last_words, failed)
-        return endings
 
-    def _with_last_words(self, endings: Mapping[PilotRef, Ending]) -> dict[PilotRef, Ending]:
-        found = {}
-        for pilot, ending in endings.items():
-            words = last_words(self._output_file(pilot, "err"))
-            found[pilot] = replace(ending, message=": ".join(filter(None, (ending.message, words))))
-        return found
+        def add_messages() -> None:
+            for pilot, ending in endings.items():
+                if ending.outcome is Outcome.FAILED:
+                    endings[pilot] = with_last_line(ending, tail(self._output_file(pilot, "err"), 500))
+
+        await asyncio.to_thread(add_messages)
+        return endings
 
     def _output_file(self, pilot: PilotRef, stream: str) -> Path:
         return description.output_file(self.log_dir(pilot.batch), pilot.job_id, stream)

@@ -20,7 +20,7 @@ from pydantic import Field
 
 from broker.backends.local import supervisor
 from broker.backends.local.supervisor import Queue, QueuedBatch
-from broker.backends.output import last_words, read_logs
+from broker.backends.output import read_logs, tail, with_last_line
 from broker.backends.protocol import BROKERS_ACCOUNT, Backend, BackendError, Batch, Finding, Logs
 from broker.config.fields import Count, Table
 from broker.config.tables import BackendSettings, Credentials
@@ -48,11 +48,6 @@ class LocalBackend(Backend[LocalSettings, Table]):
     @property
     def _folder(self) -> Path:
         return self.state_dir.absolute() / "local" / self.broker_name / self.name
-
-    def problems(self, batch: Batch[Table]) -> Sequence[str]:
-        if any("\0" in text for text in batch.pilot.arguments):
-            return ["an argument cannot hold a NUL character"]
-        return ()
 
     def account(self, options: Table) -> str:
         return BROKERS_ACCOUNT
@@ -221,10 +216,9 @@ class LocalBackend(Backend[LocalSettings, Table]):
             record = json.loads(supervisor.ending_file(self._folder, pilot.batch, pilot.job_id).read_bytes())
         except FileNotFoundError:
             return None
-        outcome = Outcome(record.pop("outcome"))
-        if outcome is Outcome.FAILED:
-            record.setdefault("message", last_words(self._log(pilot, "err")))
-        return Ending(outcome, **record)
+        ending = Ending(Outcome(record.pop("outcome")), **record)
+        failed = ending.outcome is Outcome.FAILED
+        return with_last_line(ending, tail(self._log(pilot, "err"), 500)) if failed else ending
 
     def _log(self, pilot: PilotRef, stream: str) -> Path:
         return self.log_dir(pilot.batch) / f"{pilot.job_id}.{stream}"

@@ -7,9 +7,8 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from broker.backends.cluster import tags
-from broker.backends.lsf.bsub import unescape
-from broker.model.pilots import Ending, Outcome, Place, Seen, State
+from broker.backends import BackendError, Ending, Outcome, Place, Seen, State
+from broker.backends.cluster.tags import Tags
 
 Record = Mapping[str, str]
 
@@ -103,7 +102,7 @@ class Job(NamedTuple):
 
 
 def read_time(text: str, now: float) -> float | None:
-    """Without a year, it is the latest such time that is not well in the future."""
+    """A date without a year means the latest such date that is at most a day ahead."""
     if not (match := _TIME.match(text)):
         return None
     latest = now + 86400
@@ -117,13 +116,12 @@ def read_time(text: str, now: float) -> float | None:
     return None
 
 
-def ours(found: Sequence[Record], broker_name: str, backend: str) -> Iterator[Job]:
-    """ValueError: a record does not say which job it is."""
+def ours(found: Sequence[Record], tags: Tags) -> Iterator[Job]:
     for record in found:
         if not re.match(r"[1-9]", record.get("JOBID", "")) or not {"STAT", "JOB_NAME"} <= record.keys():
-            raise ValueError(f"a record cannot be read: {json.dumps(record)[:200]}")
+            raise BackendError(f"bjobs: a record cannot be read: {json.dumps(record)[:200]}")
         name = record["JOB_NAME"]
-        if tagged := tags.read(unescape(name.partition("[")[0]), broker_name, backend):
+        if tagged := tags.read(name.partition("[")[0]):
             # Depending on the version and the site's settings, the index stands in one of three places.
             places = f"[{record.get('JOBINDEX')}] {record['JOBID']} {name}"
             index = re.search(r"\[[1-9]\d*\]", places)

@@ -1,4 +1,4 @@
-"""What `bsub` is told, and what it answers."""
+"""The arguments of `bsub`, and the patterns of its answers."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,13 +7,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from broker.backends.cluster import templates
-from broker.backends.protocol import Batch
-from broker.config.fields import Items, Table
+from broker.backends import Batch, Items, Table, templates
 from broker.config.tables import PilotSettings
-from broker.model.arguments import expand_arguments
 
-# bsub fails with 255, as ssh does, so only its own last words show that it came to an end.
+# bsub fails with 255, as ssh does, so only its message shows that it refused the job.
 REFUSAL = re.compile(r"Job not submitted|Request aborted by esub|^Usage: bsub", re.MULTILINE)
 # After one of these the job may exist, though bsub ends them with "Job not submitted" too.
 COMMUNICATION_ERROR = re.compile(
@@ -22,7 +19,6 @@ COMMUNICATION_ERROR = re.compile(
     r"|not responding|Cannot connect to LSF|LSF is (down|processing)",
     re.IGNORECASE,
 )
-VARIABLES = {"LSB_NTRIES": "1"}  # Otherwise bsub retries for ever at MAX_PEND_JOBS.
 
 _FORBIDDEN = {
     r"-J(?!d$).*": "would overwrite the broker's tags and the number of pilots",
@@ -34,7 +30,7 @@ _FORBIDDEN = {
 
 class LsfOptions(Table):
     queue: Annotated[str, Field(pattern=r"^[^\x00-\x20-][^\x00-\x1f]*$")] | None = None
-    arguments: Items[str] | None = None  # None means those that the pilot's shape calls for.
+    arguments: Items[str] | None = None  # None means `default_templates`.
 
 
 def default_templates(pilot: PilotSettings) -> list[str]:
@@ -73,10 +69,10 @@ def arguments(batch: Batch[LsfOptions], name: str) -> list[str]:
     options = batch.options
     own = default_templates(batch.pilot) if options.arguments is None else options.arguments
     return [
-        *("-J", f"{escape(name)}[1-{batch.count}]"),
+        *("-J", f"{name}[1-{batch.count}]"),
         *(["-q", options.queue] if options.queue and "-q" not in own else []),
         *(["-H"] if batch.held else []),
-        *expand_arguments(own, templates.values(batch)),
+        *templates.expand(own, batch),
     ]
 
 
@@ -86,20 +82,6 @@ def given(words: Sequence[str], option: str) -> str:
 
 
 def walltime(words: Sequence[str]) -> float:
-    """In seconds, from `-W [HOURS:]MINUTES`. 0 without that, or where it is scaled to a host."""
+    """In seconds, from `-W [HOURS:]MINUTES`. 0 if that is absent or scaled to a host."""
     match = re.fullmatch(r"(?:(\d+):)?(\d+)", given(words, "-W"))
     return int(match[1] or 0) * 3600 + int(match[2]) * 60 if match else 0
-
-
-def escape(name: str) -> str:
-    """An array's name has only letters, digits and `._-`. So `/` becomes `..`, and `@` becomes `.40`."""
-    return re.sub(r"[^\w-]", lambda m: ".." if m[0] == "/" else f".{ord(m[0]):02x}", name, flags=re.ASCII)
-
-
-def unescape(name: str) -> str:
-    return re.sub(r"\.(\.|[0-9a-f]{2})", lambda m: "/" if m[1] == "." else chr(int(m[1], 16)), name)
-
-
-def job_ids(answer: str, count: int) -> Sequence[str]:
-    found = set(re.findall(r"Job <(\d+)> is submitted", answer))
-    return [f"{job}[{index}]" for job in found for index in range(1, count + 1)] if len(found) == 1 else []

@@ -1,32 +1,24 @@
-"""The back end."""
+"""The Slurm back end."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from math import inf
 
 from pydantic import field_validator
 
-from broker.backends.cluster import tags
-from broker.backends.cluster.backend import IDS_AT_ONCE, ClusterBackend, walltime_finding
-from broker.backends.cluster.login import Command
-from broker.backends.cluster.settings import ClusterSettings
-from broker.backends.cluster.work_dir import chunks
-from broker.backends.protocol import BackendError, Batch, Finding
-from broker.backends.slurm import partitions, records, sbatch
-from broker.backends.slurm.commands import Commands
+from broker.backends import BackendError, Batch, ClusterSettings, Command, Ending, Finding, Listing, PilotRef
+from broker.backends.cluster.backend import ClusterBackend, array_ids, match_pilots, walltime_finding
+from broker.backends.slurm import commands, partitions, records, sbatch
 from broker.backends.slurm.sbatch import SlurmOptions
 from broker.backends.slurm.squeue import Queue
-from broker.model.pilots import Ending, Outcome, PilotRef
-from broker.model.replies import Listing
+from broker.model.pilots import Outcome
 
-_SAFE_CTLD = (23, 11, 7)  # Before it, `scancel --ctld` of one pending task cancels its whole array.
+_SAFE_CTLD = (23, 11, 7)  # Before this version, `scancel --ctld` of one pending task cancels its whole array.
 _NO_ACCOUNTING = "accounting storage is disabled"
-_SET_JOB_ID = "PILOT_JOB_ID=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
-_SACCT = ("--allocations", "--duplicates", "--noheader", "--noconvert", "--parsable2")
+_SACCT = ("sacct", "--allocations", "--duplicates", "--noheader", "--noconvert", "--parsable2")
 
 
 class SlurmSettings(ClusterSettings):
@@ -43,110 +35,105 @@ class SlurmSettings(ClusterSettings):
 class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
     Settings = SlurmSettings
     Options = SlurmOptions
-    REFUSAL = sbatch.REFUSAL
+    PREAMBLE = (
+        "PILOT_JOB_ID=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
+    )
     COMMUNICATION_ERROR = sbatch.COMMUNICATION_ERROR
-    SUBMIT_WRAPPER = sbatch.WITHOUT_RETRIES
+    REFUSAL = sbatch.REFUSAL
     HARMLESS = re.compile("Invalid job id|already (completing|finished)|no longer pending")
 
     _version: tuple[int, ...] = ()
 
-    @cached_property
-    def _slurm(self) -> Commands:
-        return Commands(self.settings.cluster)
+    def _slurm(self, name: str, *arguments: str) -> Command:
+        return commands.command(self.settings.cluster, name, *arguments)
 
     @cached_property
     def _queue(self) -> Queue:
-        return Queue(self._login, self._slurm, self.name, self.broker_name)
+        return Queue(self.login, self._slurm, self.tags)
 
     @property
     def queue(self) -> str:
         cluster = self.settings.cluster
         return f"{super().queue} -M {cluster.lower()}" if cluster else super().queue
 
-    async def list(self, *, everything: bool) -> Listing:
-        listing = await self._queue.list(everything=everything)
-        if everything:
-            with suppress(BackendError):  # The defaults are safe.
-                await self._read_configuration()
-        return listing
-
-    async def _read_configuration(self) -> None:
-        text = await self._login.output(self._slurm("scontrol", "show", "config"))
-        if sizes := re.findall(r"(?:^MaxArraySize += |\bmax_array_tasks=)(\d+)", text, re.MULTILINE):
-            self._array_size = min(map(int, sizes))
-        if version := re.search(r"^SLURM_VERSION += (\d+)\.(\d+)\.(\d+)", text, re.MULTILINE):
-            self._version = tuple(map(int, version.groups()))
-
-    def _option_problems(self, batch: Batch[SlurmOptions]) -> Iterable[str]:
-        yield from sbatch.problems(batch, tags.write(self.broker_name, batch))
-        if sbatch.gives(batch.options, "chdir", "D") and not self._work_dir.path.is_absolute():
+    def option_problems(self, batch: Batch[SlurmOptions]) -> Iterable[str]:
+        yield from sbatch.problems(batch, self.tags.write(batch))
+        if self.sets_directory(batch.options) and not self.work_dir.path.is_absolute():
             yield "the argument --chdir (-D) needs a work_dir that is an absolute path"
 
-    def _submission(self, batch: Batch[SlurmOptions]) -> Command:
-        name = tags.write(self.broker_name, batch)
-        return self._slurm("sbatch", *sbatch.arguments(batch, name, self._work_dir.log(batch.id, "")))
+    def sets_directory(self, options: SlurmOptions) -> bool:
+        return sbatch.given(options.arguments, "chdir", "D") is not None
 
-    def _script(self, batch: Batch[SlurmOptions]) -> bytes:
-        own_directory = not sbatch.gives(batch.options, "chdir", "D")
-        return self._work_dir.script(batch, [_SET_JOB_ID], own_directory=own_directory)
+    def submit_command(self, batch: Batch[SlurmOptions]) -> Command:
+        log_folder = self.work_dir.log(batch.id, "")
+        return self._slurm("sbatch", *sbatch.arguments(batch, self.tags.write(batch), log_folder))
 
-    def _job_ids(self, answer: str, count: int) -> Sequence[str]:
-        return sbatch.job_ids(answer, count)
+    def job_ids(self, answer: str, count: int) -> Sequence[str]:
+        found = sbatch.JOB_ID.findall(answer)
+        if len(found) != 1:  # A login banner may come first, and a line of it may be a number too.
+            return []
+        return found if count == 1 else [f"{found[0]}_{index}" for index in range(count)]
+
+    async def list_pilots(self, *, everything: bool) -> Listing:
+        return await self._queue.list(everything=everything)
+
+    async def read_configuration(self) -> None:
+        text = await self.login.output(self._slurm("scontrol", "show", "config"))
+        if sizes := re.findall(r"(?:^MaxArraySize += |\bmax_array_tasks=)(\d+)", text, re.MULTILINE):
+            self.max_array_size = min(map(int, sizes))
+        if version := re.search(r"^SLURM_VERSION += (\d+)\.(\d+)\.(\d+)", text, re.MULTILINE):
+            self._version = tuple(map(int, version.groups()))
 
     async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
         condition = ["--state=PENDING"] if spare_started else []
         if self._version >= _SAFE_CTLD:
-            condition.append("--ctld")  # The controller checks it, so none can start in between.
-        for name, job_ids in (await self._still_ours(pilots)).items():
-            await self._act(self._slurm("scancel", f"--name={name}", *condition), job_ids)
+            condition.append("--ctld")  # The controller checks the state, so no pilot can start in between.
+        by_name = defaultdict(list)
+        for pilot, name in (await self._job_names(pilots)).items():
+            by_name[name].append(pilot.job_id)
+        for name, job_ids in by_name.items():
+            await self.act(self._slurm("scancel", f"--name={name}", *condition), job_ids)
 
     async def release(self, pilots: Sequence[PilotRef]) -> None:
         # scontrol takes a name or ids, not both, and by name it would release the whole batch.
-        job_ids = [job_id for some in (await self._still_ours(pilots)).values() for job_id in some]
-        await self._act(self._slurm("scontrol", "release"), job_ids)
+        await self.act(self._slurm("scontrol", "release"), [p.job_id for p in await self._job_names(pilots)])
 
-    async def _still_ours(self, pilots: Sequence[PilotRef]) -> Mapping[str, Sequence[str]]:
-        """Their ids by their jobs' names. A controller that lost its queue gives old ids to other jobs."""
-        names = await self._queue.job_names() if pilots else {}
-        by_name = defaultdict(list)
-        for pilot in pilots:
-            if name := names.get((pilot.job_id, pilot.batch)):
-                by_name[name].append(pilot.job_id)
-        return by_name
+    async def _job_names(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, str]:
+        """Of the pilots that are still queued. A controller that lost its queue reuses their ids."""
+        return match_pilots(pilots, await self._queue.job_names()) if pilots else {}
 
-    async def _records(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
-        endings = _of_pilots(await self._queue.endings(), pilots)
+    async def read_endings(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
+        endings = match_pilots(pilots, await self._queue.endings())
         # Accounting remembers for longer, and knows who cancelled a job. But it may be absent, late or down.
         unclear = [p for p in pilots if p not in endings or endings[p].outcome is Outcome.REMOVED]
         try:
-            return endings | _of_pilots(await self._accounted(unclear), unclear)
+            return endings | await self._ask_sacct(unclear)
         except BackendError:
             if not endings:
                 raise
             return endings
 
-    async def _accounted(self, pilots: Sequence[PilotRef]) -> dict[tuple[str, str], Ending]:
+    async def _ask_sacct(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
         # Tasks that were cancelled while they waited share one record, which only the array's id finds.
-        arrays = {pilot.job_id.partition("_")[0] for pilot in pilots}
         found: dict[tuple[str, str], Ending] = {}
-        for some in chunks(sorted(arrays), IDS_AT_ONCE):
-            call = self._slurm(
-                "sacct", *_SACCT, f"--format={records.SACCT_FORMAT}", f"--jobs={','.join(some)}"
-            )
-            result = await self._login.run(call)
+        for ids in array_ids(pilots):
+            call = self._slurm(*_SACCT, f"--format={records.SACCT_FORMAT}", f"--jobs={','.join(ids)}")
+            result = await self.login.run(call)
             if _NO_ACCOUNTING in result.stderr:
                 break
             if result.status:
-                raise BackendError(self._login.explain(call, result))
+                raise BackendError(self.login.explain(call, result))
             found |= records.endings(result.stdout)
-        return found
+        return match_pilots(pilots, found)
 
     async def diagnose(self, batches: Sequence[Batch[SlurmOptions]]) -> Sequence[Finding]:
-        findings = [*await super().diagnose(batches)]
-        sacct = await self._try("accounting", self._slurm("sacct", *_SACCT, "--starttime=now"), "")
-        note = f"outcomes are known only while squeue shows them (MinJobAge), as {sacct.problem}"
-        findings.append(Finding(sacct.subject, fix=note if sacct.problem else None))
-        shown = await self._login.output(self._slurm("scontrol", "--all", "--oneliner", "show", "partition"))
+        findings, note = [*await super().diagnose(batches)], None
+        try:
+            await self.login.output(self._slurm(*_SACCT, "--starttime=now"))
+        except BackendError as error:
+            note = f"outcomes are known only while squeue shows them (MinJobAge), as {error}"
+        findings.append(Finding("accounting", fix=note))
+        shown = await self.login.output(self._slurm("scontrol", "--all", "--oneliner", "show", "partition"))
         tried: dict[tuple[str, ...], Finding] = {}  # A site's throttle counts each try as a submission.
         for batch in batches:
             arguments = tuple(sbatch.arguments(batch, "pilot-broker-check", "/tmp"))
@@ -158,16 +145,12 @@ class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
 
     async def _try_sbatch(self, arguments: Sequence[str], max_times: Mapping[str, float]) -> Finding:
         call = self._slurm("sbatch", "--test-only", "--wrap=true", *arguments)
-        result = await self._login.run(self._wrapped(call))
+        result = await self.login.run(call)
         if result.status:
             fix = "compare the entry's partition, account and pilot with what sinfo shows"
-            return Finding("sbatch", self._login.explain(call, result), fix)
+            return Finding("sbatch", self.login.explain(call, result), fix)
         # Unless the site sets EnforcePartLimits, Slurm accepts a job that is too long, and never starts it.
         names = partitions.of_job(arguments, result.stderr)
         limit = max((max_times.get(name, inf) for name in names), default=inf)
         limit_name = f"the MaxTime of partition {','.join(names)}"
         return walltime_finding("sbatch", partitions.shortest_walltime(arguments), limit, limit_name)
-
-
-def _of_pilots(found: Mapping[tuple[str, str], Ending], pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
-    return {pilot: ending for pilot in pilots if (ending := found.get((pilot.job_id, pilot.batch)))}

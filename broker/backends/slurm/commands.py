@@ -1,10 +1,9 @@
-"""Slurm's commands, freed of the variables that would filter, redirect or reshape them."""
+"""Slurm's commands, without the environment variables that would change what they do or print."""
 
-from dataclasses import dataclass
+from broker.backends import Command
+from broker.backends.slurm.sbatch import WITHOUT_RETRIES
 
-from broker.backends.cluster.login import Command
-
-# Over SSH only a list will do: `env` takes no pattern.
+# Each is named, since `env -u` on a login node takes no pattern.
 _READ_BY = {
     "sbatch": """ACCOUNT ACCTG_FREQ ARRAY_INX BATCH BURST_BUFFER CLUSTERS CLUSTER_CONSTRAINT CONSTRAINT
         CONTAINER CONTAINER_ID CORE_SPEC CPUS_PER_GPU CPU_FREQ_REQ DEBUG DELAY_BOOT DISTRIBUTION ERROR
@@ -19,17 +18,13 @@ _READ_BY = {
     "sacct": "FEDERATION FORMAT",
     "scontrol": "FEDERATION SIBLING",
 }
-# Ranges uncut, and epoch seconds. Without a zone, printing those doubles the time that squeue takes.
+# Whole ranges of tasks, and epoch seconds. Without TZ, printing times doubles how long squeue takes.
 _WHOLE_ANSWERS = {"SLURM_BITSTR_LEN": "0", "SLURM_TIME_FORMAT": "%s", "TZ": "UTC0"}
 
 
-@dataclass(frozen=True, slots=True)
-class Commands:
-    """Makes the commands for one cluster. None is the one that the login node belongs to."""
-
-    cluster: str | None
-
-    def __call__(self, name: str, *arguments: str) -> Command:
-        words = [name, *([f"--clusters={self.cluster}"] if self.cluster else []), *arguments]
-        without = ["SLURM_CLUSTERS", *(f"{name.upper()}_{option}" for option in _READ_BY[name].split())]
-        return Command(words, _WHOLE_ANSWERS if name in ("squeue", "sacct") else {}, without)
+def command(cluster: str | None, name: str, *arguments: str) -> Command:
+    """A `cluster` of None is the one that the login node belongs to."""
+    words = [name, *([f"--clusters={cluster}"] if cluster else []), *arguments]
+    unset = ["SLURM_CLUSTERS", *(f"{name.upper()}_{option}" for option in _READ_BY[name].split())]
+    variables = _WHOLE_ANSWERS if name in ("squeue", "sacct") else {}
+    return Command(words, variables, unset, WITHOUT_RETRIES if name == "sbatch" else ())

@@ -1,4 +1,4 @@
-"""How long a job asks to run, and how long its partitions let it."""
+"""How long a job asks to run, and how long its partitions allow."""
 
 import re
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ def max_times(answer: str) -> dict[str, float]:
 
 
 def of_job(arguments: Sequence[str], test_only_answer: str) -> Sequence[str]:
-    """Any of them may start it. The answer names only one, but knows the default and the site's routing."""
+    """The partitions that may start a job. sbatch names one, but knows the site's default and routing."""
     asked = re.findall(r"[^,]+", sbatch.given(arguments, "partition", "p") or "")
     chosen = re.findall(r" to start at .* in partition (\S+)", test_only_answer)
     return asked if set(chosen) <= set(asked) else chosen
 
 
 def shortest_walltime(arguments: Sequence[str]) -> float:
-    """The least that the job would start with, in seconds. 0 where it leaves that to the partition."""
+    """The shortest time limit that the job accepts, in seconds. 0 if it takes the partition's default."""
     # `--time` would pass for an abbreviation of `--time-min`.
     others = [word for word in arguments if word.partition("=")[0] != "--time"]
     text = sbatch.given(others, "time-min") or sbatch.given(arguments, "time", "t")

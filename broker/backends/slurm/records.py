@@ -29,7 +29,7 @@ SQUEUE_FORMAT = (
     "JobID:|,JobArrayID:|,State:|,SubmitTime:|,StartTime:|,NodeList:|,tres-alloc:|,Name:|,Reason:|."
 )
 SQUEUE_FORMAT_WITH_COMMENT = f"{SQUEUE_FORMAT.removesuffix('.')},Comment:|."
-# The same cells from both commands.
+# These two give the same columns.
 SACCT_FORMAT = "JobID,State,ExitCode,Start,End,NodeList,AllocTRES,UID,JobName,Comment"
 SQUEUE_ENDINGS_FORMAT = (
     "JobArrayID:|,State:|,exit_code:|,StartTime:|,EndTime:|,NodeList:|,tres-alloc:|,UserID:|,Name:|,Comment:|"
@@ -51,7 +51,7 @@ class Row(NamedTuple):
     comment: str = ""
 
     def seen(self, place: Place, batch: str) -> Seen:
-        """Without a job id."""
+        """The pilot, with an empty job id: a row may stand for many tasks."""
         state, reason = _STATES.get(self.state, State.UNKNOWN), "" if self.reason == "None" else self.reason
         if self.state == "PENDING" and _HOLD.search(reason):
             state = State.HELD

@@ -1,4 +1,4 @@
-"""What `sbatch` is told, and what it answers."""
+"""The arguments of `sbatch`, and the patterns of its answers."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,15 +7,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from broker.backends.cluster import templates
-from broker.backends.protocol import Batch
-from broker.config.fields import Items, Table
-from broker.model.arguments import expand_arguments
+from broker.backends import Batch, Items, Table, templates
 
 _Word = Annotated[str, Field(pattern=r"^[^\s\x00]+$")]
 
-# After one of these the job may exist. They are the errors of Slurm's message layer (slurm_errno.c), and
-# the kernel's for a socket, which that layer passes on. After "(connect failure)" nothing was sent.
+JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", re.MULTILINE)
+# The errors of Slurm's message layer (slurm_errno.c), and the kernel's errors for a socket, which that layer
+# passes on. After "(connect failure)" nothing was sent.
 COMMUNICATION_ERROR = re.compile(
     r"Socket timed out|Zero Bytes were|(send|receive|shutdown) failure|Unexpected (message|missing socket)"
     r"|Incompatible versions|Protocol authentication error|Insane message length|Header lengths are longer"
@@ -27,9 +25,9 @@ COMMUNICATION_ERROR = re.compile(
     r"|unpack_header|slurm_unpack_received_msg|slurm_receive_msg"
 )
 
-# Told that the cluster is full, sbatch sleeps for a second and tries again, for two minutes. No option
-# prevents that, so this ends it in its first sleep. It runs beside sbatch, as ending ssh would not end a far
-# command. `cat` first lets a site's wrapper finish, if that held the message back until sbatch had ended.
+# At a full cluster sbatch retries each second for two minutes, and no option prevents that. The watcher kills
+# sbatch in its first sleep. It runs beside sbatch, since ending ssh would not end a remote command. `cat`
+# lets a site's wrapper finish, in case the wrapper printed the message only after sbatch had ended.
 _STOPPED = "the cluster is full (MaxJobCount) or busy, so sbatch was stopped"
 _WATCHER = (
     'sed -uE "/(sleeping and|temporarily disabled,) retrying/q42"; if [ $? = 42 ]; then'
@@ -39,8 +37,8 @@ WITHOUT_RETRIES = ("bash", "--norc", "-c", f'exec "$0" "$@" 2> >({{ {_WATCHER}; 
 # A bad option ends sbatch with 255, which is also the status of ssh.
 REFUSAL = re.compile(rf'{re.escape(_STOPPED)}|Try "sbatch --help"|sbatch: error: [Ii]nvalid')
 
-_LONGEST_NAME = 255  # Slurm cuts a longer one without a word.
-_SHORT_FLAGS = "hHOQsvVW"  # They take no value, so another letter may follow.
+_LONGEST_NAME = 255  # Slurm silently cuts a longer job name.
+_SHORT_FLAGS = "hHOQsvVW"  # These options take no value, so another letter may follow.
 _FORBIDDEN = {
     ("job-name", "J"): "would overwrite the broker's tags",
     ("array", "a"): "would overwrite the number of pilots",
@@ -70,14 +68,10 @@ def given(words: Sequence[str], name: str, letter: str = "") -> str | None:
     return value
 
 
-def gives(options: SlurmOptions, name: str, letter: str = "") -> bool:
-    return given(options.arguments, name, letter) is not None
-
-
 def problems(batch: Batch[SlurmOptions], name: str) -> Iterator[str]:
     yield from templates.problems(batch.options.arguments, batch)
     for (option, letter), harm in _FORBIDDEN.items():
-        if gives(batch.options, option, letter):
+        if given(batch.options.arguments, option, letter) is not None:
             yield f"the argument --{option}{f' (-{letter})' if letter else ''} {harm}"
     if len(name) > _LONGEST_NAME:
         yield f"the names of broker, entry, sub-entry and client are too long by {len(name) - _LONGEST_NAME}"
@@ -101,7 +95,7 @@ def arguments(batch: Batch[SlurmOptions], name: str, log_folder: str) -> list[st
     }
     return [
         *(f"--{key}" if value is True else f"--{key}={value}" for key, value in generated.items() if value),
-        *expand_arguments(options.arguments, templates.values(batch)),
+        *templates.expand(options.arguments, batch),
     ]
 
 
@@ -112,22 +106,14 @@ def _shape(batch: Batch[SlurmOptions]) -> dict[str, object]:
         shape |= {"exclusive": True, "mem": "0"}
     else:
         shape |= {"ntasks": 1, "cpus-per-task": pilot.cpus, "mem": values["M"] and f"{values['M']}M"}
-    # These do not replace the generated option, but clash with it.
-    rivals = {
+    # An operator's option on the right clashes with the generated one, and does not override it.
+    clashes = {
         "mem": r"--mem-per-",
         "gres": r"--gpus|-G",
         "cpus-per-task": r"--cpus-per-gpu",
         "exclusive": r"--oversubscribe|-s$",
     }
-    for key, pattern in rivals.items():
+    for key, pattern in clashes.items():
         if any(re.match(pattern, word) for word in batch.options.arguments):
             shape.pop(key, None)
     return shape
-
-
-def job_ids(answer: str, count: int) -> Sequence[str]:
-    """A banner may come first, and a line of it may be a number too."""
-    found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?\s*$", answer, re.MULTILINE)
-    if len(found) != 1:
-        return []
-    return found if count == 1 else [f"{found[0]}_{index}" for index in range(count)]

@@ -8,7 +8,6 @@ import broker
 from broker import parts
 from broker.backends import Outcome, Place, State
 from broker.backends.cluster import tags
-from broker.backends.lsf import bsub
 from broker.backends.slurm import SlurmBackend, records
 from broker.config.errors import ConfigError
 
@@ -157,12 +156,12 @@ def test_check_refuses_a_setting_that_cannot_work(command, backend):
 
 @pytest.mark.parametrize("name", ["a./b/.40/c..//d", "N._@:+-/x"])
 def test_any_name_survives_lsfs_alphabet(name):
-    assert bsub.unescape(bsub.escape(name)) == name
+    assert tags.unescape(tags.escape(name)) == name
 
 
 @pytest.mark.parametrize("name", ["site/a/b/c//../..", "site2/a/b/c//" + "0" * 16, "site", ""])
 def test_a_name_that_is_not_exactly_our_tags_is_a_strangers(name):
-    assert tags.read(name, "site", "c") is None
+    assert tags.Tags("site", "c").read(name) is None
 
 
 @pytest.mark.parametrize(

@@ -233,7 +233,7 @@ async def test_long_hold_reasons_are_cut_and_each_pilot_keeps_its_own(driver, ou
 async def test_a_pilot_that_came_and_went_between_two_listings_has_its_outcome(driver, grid, outside):
     [pilot] = await driver.submit(driver.unstarted(1))
     outside("rm", pilot.job_id)
-    eventually(lambda: pilot.batch in grid.run("cat", HISTORY))
+    eventually(lambda: grid.run("grep", "-l", pilot.batch, HISTORY, check=False))
     assert await driver.list() == {}
     grid.run("truncate", "--size=0", HISTORY)  # The listing has read the record already.
     assert (await driver.backend.outcomes([pilot]))[pilot].outcome is Outcome.REMOVED

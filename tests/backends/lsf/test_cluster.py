@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from broker.backends import BackendError, InDoubt, Outcome, Refused, State
+from broker.backends.cluster.tags import Tags
 from broker.backends.lsf import LsfBackend, LsfOptions, LsfSettings, bjobs
 from tests.backends.commands import wrap
 from tests.backends.contract import Driver, Site
@@ -241,7 +242,7 @@ def test_a_record_as_lsf_prints_it_is_read():
         "COMMAND": "ls -l",
     }
     found = bjobs.records(f"{WAIT}\n" + json.dumps({"COMMAND": "bjobs", "JOBS": 1, "RECORDS": [record]}), "")
-    [job] = bjobs.ours(found, "site", "c")
+    [job] = bjobs.ours(found, Tags("site", "c", escaped=True))
     ending = job.ending(now=datetime(2027, 1, 8, tzinfo=UTC).timestamp())
     started = datetime(2026, 12, 28, 19, 56, tzinfo=UTC).timestamp()
     assert (job.job_id, ending.outcome, ending.node) == ("22005[3]", Outcome.COMPLETED, "exec-host")
