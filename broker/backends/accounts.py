@@ -15,9 +15,9 @@ _Secrets = dict[str, set[str]]  # Each secret, with the back ends whose pilots h
 
 
 class Accounts:
-    """A secret is a client's own where another client's pilots under that account never get it.
+    """A secret is exposed if another client's pilots share the account but are not given that secret.
 
-    `problems` judges the clients that the file names. Any other can ask over REST, so `refusal` judges those.
+    `problems` checks the clients in the configuration, and `refusal` any other that asks over REST.
     """
 
     def __init__(self, config: Config, backends: Mapping[str, Backend[Any, Any]]) -> None:
@@ -50,7 +50,7 @@ class Accounts:
         return tuple(sorted(filter(None, paths)))
 
     def refusal(self, place: Place) -> str | None:
-        """Why a client that the file does not name may have no pilot there."""
+        """Why a client that the configuration does not name may not use this place."""
         sub_entry = self._config.sub_entry(place)
         if place.client in self._named or sub_entry is None:
             return None
@@ -63,7 +63,7 @@ class Accounts:
     def _exposed(
         self, account: str, owners: Sequence[str], readers: Mapping[str, _Secrets]
     ) -> dict[str, str]:
-        """For each back end that brings an owner's secret which some reader lacks, one such case."""
+        """For each back end that exposes an owner's secret to a reader, one example."""
         given = Counter(secret for secrets in readers.values() for secret in secrets)
         found = {}
         for owner in owners:
@@ -85,7 +85,7 @@ class Accounts:
     def _accounts_at(
         self, backend: str, sub_entry: SubEntry, clients: Iterable[str]
     ) -> Iterator[tuple[str, str, Launch]]:
-        """A site that chooses by the credential gives equal ones one account. A Frontend brings its own."""
+        """At a CE, equal credentials mean one account. A Frontend sends credentials of its own."""
         account = self._backends[backend].account(sub_entry.options)
         site = "" if account else ", ".join(self._backends[backend].hosts(sub_entry.options))
         for client in clients:
@@ -118,7 +118,7 @@ def _named_clients(config: Config) -> set[str]:
 
 
 def _frontends(config: Config) -> set[str]:
-    """As clients: one for each security class."""
+    """The Frontends' client names: one for each security class."""
     if not (config.glideinwms and any(source.type == "frontend" for source in config.demand)):
         return set()
     return {f"{name}:{each}" for name, table in config.glideinwms.frontends.items() for each in table.classes}

@@ -1,13 +1,19 @@
 """Reads pilots' output, which may be huge, missing or not text."""
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from broker.backends.protocol import Logs
-from broker.model.pilots import Ending
+from broker.model.pilots import Ending, Outcome, PilotRef
 
 LOG_BYTES = 1024**2
+MESSAGE_BYTES = 500
+
+
+def log_files(log_dir: Path, job_id: str) -> tuple[Path, Path]:
+    return log_dir / f"{job_id}.out", log_dir / f"{job_id}.err"
 
 
 def tail(path: Path, size: int = LOG_BYTES) -> str:
@@ -27,3 +33,15 @@ def with_last_line(ending: Ending, stderr: str) -> Ending:
     """Add the last line of a pilot's standard error to the message."""
     line = stderr.strip().rpartition("\n")[2]
     return replace(ending, message=": ".join(filter(None, (ending.message, line))))
+
+
+def add_error_lines(
+    endings: Mapping[PilotRef, Ending], log_dir: Callable[[str], Path]
+) -> dict[PilotRef, Ending]:
+    """Apply `with_last_line` to each failed pilot, from its output on this machine."""
+    found = dict(endings)
+    for pilot, ending in endings.items():
+        if ending.outcome is Outcome.FAILED:
+            _, stderr = log_files(log_dir(pilot.batch), pilot.job_id)
+            found[pilot] = with_last_line(ending, tail(stderr, MESSAGE_BYTES))
+    return found

@@ -39,10 +39,10 @@ class Batch(Generic[OptionsT]):
     credentials: Credentials = field(default_factory=Credentials)
     files: tuple[Path, ...] = ()
     held: bool = False  # Submit on hold, so that nothing runs.
-    # Files among the above that the broker makes itself. They exist by the time of `submit`.
+    # Those of `executable` and `files` that the broker writes. They exist by the time of `submit`.
     generated: Mapping[Path, bytes] = field(default_factory=dict)
-    # For HTCondor, where the broker stands in for another factory: more tags, which go over the usual
-    # ones; and a blocking call that comes before the submission, and refuses it by raising OSError.
+    # For HTCondor, where the broker replaces another factory: job attributes that override the usual tags,
+    # and a blocking call before the submission. An OSError from that call refuses the batch.
     tags: Mapping[str, str] = field(default_factory=dict)
     prepare: Callable[[], None] | None = None
     # The daemon's state and every secret, for a back end that can hide them from pilots on this machine.
@@ -57,7 +57,7 @@ class Logs:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """The result of one try by `check --live`."""
+    """The result of one test by `check --live`."""
 
     subject: str
     problem: str | None = None
@@ -66,14 +66,14 @@ class Finding:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class SiteLimit(Finding):
-    """The batches at these places share a limit. `problem` and `fix` apply if the file allows more."""
+    """The batches at these places share a limit. `problem` and `fix` apply if `max_total` allows more."""
 
     max_pilots: int
     places: tuple[Place, ...]
 
 
 class Backend(ABC, Generic[SettingsT, OptionsT]):
-    """One queue. Making one does no I/O, and `list` writes nothing.
+    """One queue. The constructor does no I/O, and `list` writes nothing.
 
     `list` and `outcomes` are called one at a time, and so is `submit`; any other two calls may overlap.
     No call blocks the event loop or outlasts `settings.timeout` by much, and a cancelled call leaves no
@@ -134,7 +134,7 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
 
     @abstractmethod
     async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
-        """Only the next listing tells what went.
+        """Only the next listing shows which pilots have gone.
 
         With `spare_started`, the removal itself carries the condition. With `force`, the queue forgets
         the pilots without waiting for their site.
@@ -152,11 +152,11 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
         return Logs()
 
     async def clean_up(self, batches: Sequence[str]) -> None:
-        """Delete what was staged for batches whose pilots have all gone. It may be asked twice."""
+        """Delete what was staged for batches whose pilots have all gone. A batch may be named twice."""
         return
 
     async def diagnose(self, batches: Sequence[Batch[OptionsT]]) -> Sequence[Finding]:
-        """Try what these batches depend on, beyond a listing, without submitting anything."""
+        """Test what these batches depend on, beyond a listing, without submitting anything."""
         return ()
 
     async def close(self) -> None:

@@ -18,7 +18,7 @@ class Calls:
     """All calls of one kind."""
 
     timeout: float
-    seconds: list[float] = field(default_factory=list)  # Of those that succeeded.
+    seconds: list[float] = field(default_factory=list)  # Of the calls that succeeded.
     timeouts: int = 0
     failures: int = 0
     errors: Counter[str] = field(default_factory=Counter)
@@ -44,7 +44,7 @@ class Calls:
 
 
 def percentiles(values: list[float]) -> dict[str, float | None]:
-    """By nearest rank, so each is a time that was measured."""
+    """By nearest rank, so each percentile is a time that was measured."""
     ordered, ranks = sorted(values), {"p50": 50, "p90": 90, "p99": 99, "max": 100}
     return {
         name: round(ordered[ceil(len(ordered) * rank / 100) - 1], 4) if ordered else None
@@ -66,7 +66,7 @@ class Tally:
     def __init__(self, timeout: float) -> None:
         self.submissions, self.listings, self.full_listings = Calls(timeout), Calls(timeout), Calls(timeout)
         self.batches: dict[str, _Sent] = {}
-        self.view: dict[str, Seen] = {}  # The queue, as the listings add up.
+        self.view: dict[str, Seen] = {}  # The queue, according to the listings so far.
         self.accepted: set[str] = set()
         self.seen: set[str] = set()
         self.unheld = False  # A pilot was free to start.
@@ -93,7 +93,7 @@ class Tally:
             self.last_doubt = now
 
     def take(self, listing: Listing, now: float) -> None:
-        """Nothing removes a pilot during a trial, so one that goes is lost."""
+        """Nothing removes a pilot during a trial, so a pilot that goes is lost."""
         listed = {pilot.job_id: pilot for pilot in listing.pilots}
         if len(listed) < len(listing.pilots):
             self._doubled |= {key for key, n in Counter(p.job_id for p in listing.pilots).items() if n > 1}

@@ -25,13 +25,13 @@ _TIMEOUTS_TO_LEAVE = 3  # How long pilots may stay after their removal, in units
 
 
 def trial_backend(config: Config, name: str) -> Backend[Any, Any]:
-    """The back end under another broker's name, so that neither it nor the daemon sees the other's pilots."""
+    """The back end under another broker name, so that trial and daemon do not see each other's pilots."""
     own = {"name": f"{config.broker.name}+bench", "state_dir": config.broker.state_dir / "bench" / name}
     return parts.make_backend(replace(config, broker=config.broker.model_copy(update=own)), name)
 
 
 def trial_batch(config: Config, backend: Backend[Any, Any], entry: str | None) -> Batch[Any] | None:
-    """A script that does nothing, with the options and shape of an entry. None if it has no pilot there."""
+    """An empty script with an entry's options and shape. None if the entry does not use the back end."""
     for place, launch in parts.sample_places(config):
         if place.backend == backend.name and entry in (None, place.entry):
             shape = launch.pilot.model_copy(update={"arguments": (), "glidein": None, "glideinwms": None})
@@ -46,17 +46,15 @@ def trial_batch(config: Config, backend: Backend[Any, Any], entry: str | None) -
 
 
 class Trial:
-    def __init__(self, backend: Backend[Any, Any], sample: Batch[Any], tell: Callable[[str], None]) -> None:
+    def __init__(self, backend: Backend[Any, Any], sample: Batch[Any], report: Callable[[str], None]) -> None:
         self.tally = Tally(backend.settings.timeout)
-        self.problems: list[str] = []  # Why it was cut short, or left pilots behind.
-        self._backend = backend
-        self._sample = sample
-        self._tell = tell
+        self.problems: list[str] = []  # Why the trial was cut short, or left pilots behind.
+        self._backend, self._sample, self._report = backend, sample, report
         self._over = asyncio.Event()
-        self._in_step = False  # The last listing was taken in, so differences will do.
+        self._listed = False  # The last listing succeeded, so the next may ask for differences.
 
     def stop(self, why: str) -> None:
-        """No more is submitted. A call that is under way may finish, so that no batch is left in doubt."""
+        """Stop submitting. A call in progress may finish, so that no batch is left in doubt."""
         if why not in self.problems:
             self.problems.append(why)
         self._over.set()
@@ -64,7 +62,7 @@ class Trial:
     async def run(self, duration: float, count: int, batch_size: int) -> None:
         """Raises BackendError if the back end cannot be listed, or emptied, before the trial."""
         try:
-            await self._remove_all(patience=0)  # What a trial that was killed has left.
+            await self._remove_all(patience=0)  # Pilots that a killed trial left behind.
             timer = asyncio.get_running_loop().call_later(duration, self._over.set)
             try:
                 async with asyncio.TaskGroup() as tasks:
@@ -94,31 +92,31 @@ class Trial:
             answer = await backend.submit(batch)
             tally.answered(batch.id, answer, monotonic())
             count -= tally.batches[batch.id].count
-            await self._rest(0 if isinstance(answer, Accepted) else _PAUSE_AFTER_FAILURE)
+            await self._pause(0 if isinstance(answer, Accepted) else _PAUSE_AFTER_FAILURE)
 
     async def _keep_listing(self) -> None:
         while not self._over.is_set():
             await self._list()
-            await self._rest(_PAUSE if self._in_step else _PAUSE_AFTER_FAILURE)
+            await self._pause(_PAUSE if self._listed else _PAUSE_AFTER_FAILURE)
 
-    async def _rest(self, seconds: float) -> None:
+    async def _pause(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._over.wait(), seconds)
 
     async def _list(self, *, everything: bool = False) -> None:
         tally, began = self.tally, monotonic()
-        everything = everything or not self._in_step
+        everything = everything or not self._listed
         calls = tally.full_listings if everything else tally.listings
         try:
             listing = await self._backend.list(everything=everything)
         except BackendError as error:
             calls.add(monotonic() - began, str(error))
-            self._in_step = False
+            self._listed = False
             return
         calls.add(monotonic() - began)
         tally.take(listing, monotonic())
-        self._in_step = True
-        self._tell(f"{len(tally.accepted)} pilots submitted, {len(tally.seen)} seen")
+        self._listed = True
+        self._report(f"{len(tally.accepted)} pilots submitted, {len(tally.seen)} seen")
         if tally.unheld:
             self.stop(
                 "A test pilot was not held, so no more were sent: something overrides or ends the hold."
@@ -136,9 +134,11 @@ class Trial:
             if self.problems:
                 self.problems.append("More test pilots may yet arrive; the next `bench` removes them.")
                 break
-            self._tell(f"waiting {format_duration(awaited + settle - began)} for pilots that may yet arrive")
+            self._report(
+                f"waiting {format_duration(awaited + settle - began)} for pilots that may yet arrive"
+            )
             await asyncio.sleep(_PAUSE_AFTER_FAILURE)
-        if not self._in_step:
+        if not self._listed:
             self.problems.append("The last listing failed, so pilots that count as lost may exist.")
 
     async def _clean_up(self) -> None:
@@ -150,13 +150,13 @@ class Trial:
             shutil.rmtree(self._backend.state_dir, ignore_errors=True)
 
     async def _remove_all(self, patience: float) -> None:
-        """Errors are outwaited for `patience` seconds."""
+        """After an error, keep trying for up to `patience` seconds."""
         backend, began, batches = self._backend, monotonic(), set(self.tally.batches)
         while True:
             try:
                 if not (left := (await backend.list(everything=True)).pilots):
                     break
-                self._tell(f"removing {len(left)} test pilots")
+                self._report(f"removing {len(left)} test pilots")
                 batches |= {pilot.batch for pilot in left}
                 refs = [PilotRef(pilot.job_id, pilot.batch, pilot.submitted or 0) for pilot in left]
                 await backend.remove(refs, spare_started=True, force=True)

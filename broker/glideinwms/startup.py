@@ -7,7 +7,8 @@ import zlib
 from dataclasses import replace
 from functools import partial
 
-from broker.backends.htcondor import HTCondorOptions, HTCondorSettings
+from broker.backends.htcondor.backend import HTCondorSettings
+from broker.backends.htcondor.description import HTCondorOptions
 from broker.backends.protocol import Batch
 from broker.config.effective import Config
 from broker.config.fields import Scalar, Table

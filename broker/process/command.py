@@ -3,11 +3,12 @@
 import asyncio
 import os
 import signal
+from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from broker.process.lifetime import dies_with_parent
+from broker.process.environment import dies_with_parent
 
 _GRACE = 1  # Seconds between SIGTERM and SIGKILL.
 _TIMED_OUT = (124, 128 + signal.SIGKILL, -signal.SIGKILL)
@@ -28,9 +29,17 @@ class Result(NamedTuple):
         return self.status in _NOT_STARTED
 
 
-def bounded(command: Sequence[str], timeout: float) -> list[str]:
+def with_timeout(command: Sequence[str], timeout: float) -> list[str]:
     """`timeout` passes a signal on to the whole process group, so it also ends what a wrapper started."""
     return ["timeout", "-k", str(_GRACE), f"{timeout:.10g}", *command]
+
+
+async def start(command: Sequence[str], **options: Any) -> Process:
+    """In its own session, so it has no terminal to prompt on and does not get the daemon's Ctrl-C."""
+    tie = dies_with_parent(signal.SIGTERM)
+    return await asyncio.create_subprocess_exec(
+        *command, cwd="/", start_new_session=True, preexec_fn=tie, **options
+    )
 
 
 async def run(
@@ -40,24 +49,16 @@ async def run(
     stdin: bytes = b"",
     environment: Mapping[str, str] | None = None,
 ) -> Result:
-    """By the time it returns or is cancelled, the command is dead."""
+    """The command is dead by the time this returns or is cancelled."""
     try:
-        process = await asyncio.create_subprocess_exec(
-            *bounded(command, timeout),
-            stdin=asyncio.subprocess.PIPE,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            cwd="/",
-            env=environment,
-            start_new_session=True,  # No terminal to prompt on, and Ctrl-C is for the daemon.
-            preexec_fn=dies_with_parent(signal.SIGTERM),
-        )
+        words = with_timeout(command, timeout)
+        process = await start(words, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment)
     except OSError as error:
         return Result(_NOT_STARTED[0], stderr=f"cannot start {command[0]}: {error}")
     try:
         async with asyncio.timeout(timeout + 2 * _GRACE):
             stdout, stderr = await process.communicate(stdin)
-    except TimeoutError:  # Something that it started still holds its output open.
+    except TimeoutError:  # A child of the command still holds the output open.
         await end(process)
         return Result(_TIMED_OUT[0])
     except BaseException:
@@ -66,7 +67,7 @@ async def run(
     return Result(await process.wait(), stdout.decode(errors="replace"), stderr.decode(errors="replace"))
 
 
-async def end(process: asyncio.subprocess.Process) -> None:
+async def end(process: Process) -> None:
     """Ends a session's leader and its group. SIGTERM comes first, as sudo cannot pass SIGKILL on."""
     try:
         _signal(process, signal.SIGTERM)
@@ -76,6 +77,6 @@ async def end(process: asyncio.subprocess.Process) -> None:
         _signal(process, signal.SIGKILL)
 
 
-def _signal(process: asyncio.subprocess.Process, number: signal.Signals) -> None:
+def _signal(process: Process, number: signal.Signals) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)

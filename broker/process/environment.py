@@ -1,12 +1,15 @@
-"""What a child inherits. The rest of the daemon's environment may hold secrets."""
+"""A child process dies with the daemon, and inherits few variables, since others may be secrets."""
 
 import ctypes
 import os
+import signal
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 
-_PR_SET_DUMPABLE = 4
+_prctl = ctypes.CDLL(None).prctl
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
 _FOR_ALL = ("HOME", "LANG", "LD_LIBRARY_PATH", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
-# These name the files of the caller's credentials. None holds a secret itself.
+# These variables name credential files, but hold no secret themselves.
 LOGIN_FILES = ("KRB5*", "X509_*", "XDG_RUNTIME_DIR")
 
 
@@ -18,4 +21,19 @@ def inherited(*patterns: str) -> dict[str, str]:
 
 def conceal() -> None:
     """Closes this process's environment and memory in /proc to others of its account, such as pilots."""
-    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)
+    _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def dies_with_parent(by: signal.Signals = signal.SIGKILL) -> Callable[[], None]:
+    """A `preexec_fn`. Start the child from the event loop's thread: the kernel watches the thread.
+
+    A child that outlived the daemon could submit a batch after its successor had found it missing.
+    """
+    parent = os.getpid()
+
+    def tie() -> None:
+        _prctl(_PR_SET_PDEATHSIG, by)
+        if os.getppid() != parent:
+            os._exit(1)
+
+    return tie

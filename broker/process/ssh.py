@@ -4,7 +4,6 @@ import asyncio
 import getopt
 import re
 import shutil
-import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,20 +12,15 @@ from urllib.parse import urlsplit
 from broker.process import command
 from broker.process.command import Result
 from broker.process.environment import LOGIN_FILES, inherited
-from broker.process.lifetime import dies_with_parent
 
-FAILED = 255  # ssh's own status. The far command may have run all the same.
+FAILED = 255  # ssh's own status. The remote command may have run all the same.
 
 _SYNTAX = "1246ab:c:e:fgi:kl:m:no:p:qstvxAB:CD:E:F:GI:J:KL:MNO:P:Q:R:S:TVw:W:XYy"
-_IN_THE_WAY = ("-f", "-n", "-s", "-t", "-G", "-M", "-N", "-O", "-Q", "-S", "-V", "-W")
+_UNUSABLE = ("-f", "-n", "-s", "-t", "-G", "-M", "-N", "-O", "-Q", "-S", "-V", "-W")
 # ssh takes the first value of each option, so these hold whatever the operator's configuration says.
 _SETTINGS = (
-    "BatchMode=yes",
-    "ControlPersist=no",
-    "RemoteCommand=none",
-    "RequestTTY=no",
-    "ServerAliveCountMax=3",
-    "ServerAliveInterval=10",
+    *("-oBatchMode=yes", "-oControlPersist=no", "-oRemoteCommand=none", "-oRequestTTY=no"),
+    *("-oServerAliveCountMax=3", "-oServerAliveInterval=10"),
 )
 
 
@@ -37,7 +31,7 @@ def split(ssh: Sequence[str]) -> tuple[str, Sequence[str]]:
 
 
 def host(ssh: Sequence[str]) -> str:
-    """ValueError says why these arguments do not lead to one host."""
+    """Raises ValueError unless the arguments name one host."""
     example = 'write "account@host", or a list such as ["-p", "2222", "account@host"]'
     try:
         options, rest = getopt.gnu_getopt(list(split(ssh)[1]), _SYNTAX)
@@ -45,7 +39,7 @@ def host(ssh: Sequence[str]) -> str:
         raise ValueError(f"{error.msg}: {example}") from None
     if len(rest) != 1 or rest[0].split() != rest or "\0" in "".join(ssh):
         raise ValueError(f"needs one destination and no command: {example}")
-    if unusable := [option for option, _ in options if option in _IN_THE_WAY]:
+    if unusable := [option for option, _ in options if option in _UNUSABLE]:
         raise ValueError(f"{unusable[0]} would keep the broker's commands from working: leave it out")
     if rest[0].startswith("ssh://"):
         return urlsplit(rest[0]).hostname or rest[0]
@@ -60,7 +54,7 @@ def account(ssh: Sequence[str]) -> str:
 
 
 def command_line(words: Sequence[str]) -> str:
-    """One line that sh, csh, fish and zsh all read as these words: the far login shell may be any."""
+    """One line that sh, csh, fish and zsh all read as these words: the remote login shell may be any."""
     line = " ".join(map(_quoted, words))
     if "\n" in line:  # No way to quote it suits both sh and csh, so sh unpacks the line.
         packed = line.replace("\\", "\\\\").replace("\n", "\\n")
@@ -85,7 +79,7 @@ class Connection:
         self._opening = asyncio.Lock()
 
     async def run(self, words: Sequence[str], *, timeout: float, stdin: bytes = b"") -> Result:
-        """Ending ssh would not end the far command, so that has a timeout of its own."""
+        """Ending ssh would not end the remote command, so that gets its own timeout."""
         try:
             async with asyncio.timeout(timeout), self._opening:
                 folder = await self._open()
@@ -93,8 +87,8 @@ class Connection:
             return Result(FAILED, stderr="ssh could not connect in time")
         except OSError as error:
             return Result(FAILED, stderr=str(error))
-        line = command_line(command.bounded(words, timeout))
-        client = [*self._command(folder, "ControlMaster=no"), line]
+        line = command_line(command.with_timeout(words, timeout))
+        client = [*self._command(folder, "-oControlMaster=no"), line]
         return await command.run(client, timeout=timeout, stdin=stdin, environment=_environment())
 
     async def close(self) -> None:
@@ -106,13 +100,13 @@ class Connection:
             if folder:
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _command(self, folder: Path, *settings: str) -> list[str]:
-        options = [f"-o{setting}" for setting in (*settings, *_SETTINGS)]
-        return [self._program, "-S", str(folder / "socket"), *options, *self._arguments]
+    def _command(self, folder: Path, *options: str) -> list[str]:
+        return [self._program, "-S", str(folder / "socket"), *options, *_SETTINGS, *self._arguments]
 
     async def _open(self) -> Path:
-        if self._master and self._master.returncode is None and self._folder and self._is_open(self._folder):
-            return self._folder
+        master, folder = self._master, self._folder
+        if master and master.returncode is None and folder and (folder / "socket").exists():
+            return folder
         await self.close()
         # Not under state_dir: a socket's path must be short, and `plan` writes nothing there.
         folder = self._folder = Path(tempfile.mkdtemp(prefix="pilot-broker-ssh-"))
@@ -124,31 +118,19 @@ class Connection:
         return folder
 
     async def _start(self, folder: Path) -> None:
-        program, *arguments = self._command(folder, "ControlMaster=yes")
+        words = self._command(folder, "-N", "-oControlMaster=yes")
         with (folder / "log").open("wb") as log:
-            master = self._master = await asyncio.create_subprocess_exec(
-                *(program, "-N", *arguments),
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                cwd="/",
-                env=_environment(),
-                start_new_session=True,
-                preexec_fn=dies_with_parent(signal.SIGTERM),
-            )
-        while master.returncode is None and not self._is_open(folder):
+            streams = {"stdin": asyncio.subprocess.DEVNULL, "stdout": log, "stderr": log}
+            master = self._master = await command.start(words, env=_environment(), **streams)
+        while master.returncode is None and not (folder / "socket").exists():
             await asyncio.sleep(0.01)
         if master.returncode:
-            words = (folder / "log").read_text(errors="replace").strip()
-            raise ConnectionError(words or f"ssh ended with status {master.returncode}")
-
-    @staticmethod
-    def _is_open(folder: Path) -> bool:
-        return (folder / "socket").exists()
+            message = (folder / "log").read_text(errors="replace").strip()
+            raise ConnectionError(message or f"ssh ended with status {master.returncode}")
 
 
 def _environment() -> dict[str, str]:
     return inherited("SSH_AUTH_SOCK", "SSH_SK_*", "GLOBUS_*", *LOGIN_FILES) | {
-        "SHELL": "/bin/sh",  # It starts the connection to a jump host, and the account's own may be nologin.
+        "SHELL": "/bin/sh",  # ssh reaches a jump host through it; the account's may be nologin.
         "SSH_ASKPASS_REQUIRE": "never",  # BatchMode does not reach a jump host.
     }

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from broker.model.units import format_duration
-from broker.process.environment import inherited
-from broker.process.lifetime import dies_with_parent
+from broker.process.environment import dies_with_parent, inherited
 from broker.process.serve import HEADER, Reply, frame
 
 _SERVE = "from broker.process.serve import serve; serve()"
 
 
 class WorkerError(Exception):
-    """A call gave no result. Its work may have been done, but is not going on any more."""
+    """A call gave no result. Its work may have been done, but has stopped."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +37,9 @@ class Worker:
     INHERITS: ClassVar[tuple[str, ...]] = ()  # Patterns of the environment variables that the child needs.
 
     def __init__(self, target: str, *arguments: object) -> None:
-        self._making = (target, arguments)
+        self._target = (target, arguments)
         self._child: _Child | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def call(self, method: str, *arguments: object, timeout: float) -> Any:
         """What the method returns. The lists that a generator yields come back joined into one.
@@ -51,7 +50,7 @@ class Worker:
         """
         request = frame((method, arguments))
         try:
-            async with asyncio.timeout(timeout), self._turn:
+            async with asyncio.timeout(timeout), self._lock:
                 kind, value = await self._exchange(request)
         except TimeoutError:
             raise WorkerError(f"no answer within {format_duration(timeout)}") from None
@@ -87,7 +86,7 @@ class Worker:
             reader, writer = await asyncio.open_connection(sock=ours)
             try:
                 process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _SERVE, self._making[0]],  # The target shows in `ps`.
+                    [sys.executable, "-P", "-c", _SERVE, self._target[0]],  # The target shows in `ps`.
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     env=inherited(*self.INHERITS) | {"PYTHONPATH": os.pathsep.join(sys.path)},
@@ -97,7 +96,7 @@ class Worker:
             except OSError:
                 writer.close()
                 raise
-        writer.write(frame(self._making))
+        writer.write(frame(self._target))
         return _Child(process, reader, writer)
 
     async def _end(self, child: _Child) -> None:

@@ -14,7 +14,7 @@ from broker.backends.cluster.login import Command, Login
 from broker.backends.cluster.settings import ClusterSettings
 from broker.backends.cluster.tags import Tags
 from broker.backends.cluster.work_dir import WorkDir, chunks, log_name
-from broker.backends.output import read_logs, with_last_line
+from broker.backends.output import MESSAGE_BYTES, read_logs, with_last_line
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs, OptionsT
 from broker.model.pilots import Ending, Outcome, PilotRef
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
@@ -154,7 +154,7 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
         endings = await self.read_endings(pilots) if pilots else {}
         failed = {self._log(p, "err"): p for p, end in endings.items() if end.outcome is Outcome.FAILED}
         with suppress(BackendError):  # An outcome is valid without its message.
-            texts = await self.work_dir.tails(list(failed), 500)
+            texts = await self.work_dir.tails(list(failed), MESSAGE_BYTES)
             for path, pilot in failed.items():
                 if path in texts:
                     endings[pilot] = with_last_line(endings[pilot], texts[path])

@@ -139,19 +139,17 @@ def _archive(batch: Batch[Any]) -> bytes:
     program = f"bin/{batch.executable.name}"
     # Not in the job's script, where a line of an argument could pass for a #BSUB directive.
     start = f'exec "$1"/{shlex.join([program, *batch.pilot.arguments])}\n'
-    members = {"start": (start.encode(), 0o600), program: (batch.executable.read_bytes(), 0o700)}
+    folders = dict.fromkeys(("bin", "files", "logs"), (b"", 0o700))
+    members = {**folders, "start": (start.encode(), 0o600), program: (batch.executable.read_bytes(), 0o700)}
     for key in _credentials(batch).values():
         members[key] = getattr(batch.credentials, key).read_bytes(), 0o600
     for path in batch.files:
         members[f"files/{path.name}"] = path.read_bytes(), 0o600 | path.stat().st_mode & 0o100
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
-        for name in ("bin", "files", "logs"):
-            member = tarfile.TarInfo(name)
-            member.type, member.mode = tarfile.DIRTYPE, 0o700
-            archive.addfile(member)
         for name, (content, mode) in members.items():
             member = tarfile.TarInfo(name)
+            member.type = tarfile.DIRTYPE if name in folders else tarfile.REGTYPE
             member.size, member.mode = len(content), mode
             archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()

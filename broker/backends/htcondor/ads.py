@@ -26,7 +26,7 @@ _BY_HAND = 1
 _OUT_OF_RESOURCES = 34
 OUT_OF_TIME = (46, 47)
 # The gridmanager (0, 2), a credential (4), starting the job (6), and opening or moving files (7 to 14).
-_PASSING = {0, 2, 4, 6, *range(7, 15)}
+_TRANSIENT = {0, 2, 4, 6, *range(7, 15)}
 
 TAGS = ("GlideinEntryName", "GlideinSubEntry", "GlideinClient", "GlideinBatch", "GlideinRequest")
 _OF_SITE = ("JobUniverse", "GridJobId", "GridJobStatus", "LastRemoteStatusUpdate")
@@ -42,8 +42,8 @@ RECORDED = (
     *("LastHoldReasonCode", "BatchRuntime", "maxWallTime", "ArcResources", "Owner", *_OF_SITE),
 )
 _SUBMIT_FILE = re.compile(r".*/job\.(.+)\.condor")
-_REMOVER = re.compile(r"\(by user ([^@)]*)[^)]*\)$")  # The schedd adds it to the reason that a command gives.
-# One copy of a text for all pilots that have it. On Python 3.12, sys.intern would keep each for ever.
+_REMOVER = re.compile(r"\(by user ([^@)]*)[^)]*\)$")  # The schedd appends this to RemoveReason.
+# Pilots share one copy of equal strings. On Python 3.12, sys.intern would never free them.
 _shared = lru_cache(4096)(str)
 
 
@@ -56,9 +56,9 @@ def text(ad: Ad, name: str) -> str:
 
 
 def place_of(ad: Ad, backend: str) -> Place:
-    """GlideinWMS's own pilots have no sub-entry tag; in an entry set, their submit file names one.
+    """A GlideinWMS Factory's pilots have other tags, which are mapped too.
 
-    Its limits go by Frontend and class, so that is the client. A group and a credential are a request.
+    Submit file gives the sub-entry, Frontend and class the client, and group and credential the request.
     """
     request = text(ad, "glideinrequest")
     if not ad.get("glideinbatch") and (credential := ad.get("glideincredentialidentifier")):
@@ -81,7 +81,7 @@ def status_of(ad: Ad) -> tuple[str, State]:
 
 
 def seen(ad: Ad, place: Place) -> Seen:
-    """With no job id: one ad may stand for many jobs."""
+    """The pilot, with an empty job id: one ad may stand for many jobs."""
     status = ad["jobstatus"]
     native_state, state = status_of(ad)
     on_node = status in (RUNNING, TRANSFERRING, SUSPENDED)
@@ -98,7 +98,7 @@ def seen(ad: Ad, place: Place) -> Seen:
         submitted=ad.get("qdate"),
         started=(ad.get("jobcurrentstartdate") or ad["enteredcurrentstatus"]) if on_node else None,
         reason=_reason(ad, state),
-        passing=status == HELD and code in _PASSING and not ended,
+        passing=status == HELD and code in _TRANSIENT and not ended,
         at_site=sites.may_run(ad) if status == HELD else bool(ad.get("gridjobid")),
         site_job_id=sites.job_id(ad),
         node=_node(ad, "remotehost") if on_node else "",
@@ -123,7 +123,7 @@ def _node(ad: Ad, name: str) -> str:
 
 
 def ending(ad: Ad, stopped: float | None = None) -> Ending:
-    """`stopped` is the time of a hold that ended its run. The record has only that of the removal."""
+    """`stopped` is when a hold ended the pilot's run. The history has only the time of the removal."""
     started = ad.get("jobcurrentstartdate") or None
     ended = ad.get("completiondate") or stopped or ad["enteredcurrentstatus"]
     exit_code = None
@@ -133,7 +133,7 @@ def ending(ad: Ad, stopped: float | None = None) -> Ending:
         outcome, message = Outcome.REMOVED, text(ad, "removereason")
     else:
         outcome, exit_code, message = _hold(ad)
-    # A site does not say why it ended a job, so the time tells.
+    # A site does not say why it ended a job, so the run time decides.
     limit = sites.time_limit(ad)
     if outcome in (Outcome.FAILED, Outcome.PREEMPTED) and started and limit and ended - started >= limit:
         outcome = Outcome.TIMED_OUT
@@ -142,7 +142,7 @@ def ending(ad: Ad, stopped: float | None = None) -> Ending:
 
 
 def _by_operator(ad: Ad, message: str) -> bool:
-    """A grid job's site removes only its own copy, so whoever removes ours is not the site."""
+    """A site removes only its own copy of a grid job, never the job in our schedd."""
     remover = _REMOVER.search(message) if message == ad.get("removereason") else None
     return remover is not None and (sites.is_grid(ad) or remover[1] == ad.get("owner"))
 
@@ -156,7 +156,7 @@ def _exit(ad: Ad) -> tuple[Outcome, int | None, str]:
 
 
 def _hold(ad: Ad) -> tuple[Outcome, int | None, str]:
-    """HTCondor holds a job that passes its time or memory, or that its site drops, so the hold tells."""
+    """HTCondor holds a job that passes its time or memory or that its site drops. The hold says which."""
     which = "" if text(ad, "holdreason") else "last"
     code, reason = ad.get(f"{which}holdreasoncode"), text(ad, f"{which}holdreason")
     if code in OUT_OF_TIME:

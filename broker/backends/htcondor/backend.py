@@ -1,21 +1,29 @@
-"""The back end. HTCondor's bindings hold the GIL, so every call goes to a worker."""
+"""The HTCondor back end. Every call to the schedd goes through a worker process."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import Field
+
 from broker.backends.htcondor import description, gridmanager
-from broker.backends.htcondor.settings import HTCondorOptions, HTCondorSettings
+from broker.backends.htcondor.description import HTCondorOptions
 from broker.backends.htcondor.worker import Worker
-from broker.backends.output import read_logs, tail, with_last_line
+from broker.backends.output import add_error_lines, log_files, read_logs
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs
-from broker.model.pilots import Ending, Outcome, PilotRef, Seen
+from broker.config.tables import BackendSettings
+from broker.model.pilots import Ending, PilotRef, Seen
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.process.worker import WorkerError
 
 _SCHEDD = "broker.backends.htcondor.schedd:Schedd"
 _LISTER = "broker.backends.htcondor.listing:Lister"
+
+
+class HTCondorSettings(BackendSettings):
+    schedd: str | None = Field(None, min_length=1)  # None means this machine's.
+    collector: str | None = Field(None, min_length=1)  # None means the one in HTCondor's configuration.
 
 
 class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
@@ -27,14 +35,13 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
         schedd = (settings.schedd, settings.collector, broker_name)
         self._lister = Worker(_LISTER, name, *schedd)
         self._submitter = Worker(_SCHEDD, *schedd)
-        self._helper = Worker(_SCHEDD, *schedd)  # So that no other call can put a batch in doubt.
-        # What the next listing must look for: these clusters, or everything.
-        self._submitted: list[int] = []
-        self._unsure = False
+        self._helper = Worker(_SCHEDD, *schedd)  # Separate, so that killing it puts no batch in doubt.
+        self._submitted: list[int] = []  # Clusters that were accepted since the last listing began.
+        self._read_everything = False  # After a call with no answer.
 
     @property
     def queue(self) -> str:
-        """A schedd's name has its host in it, whichever collector is asked for it."""
+        """A schedd's name includes its host, so the collector adds nothing."""
         return (self.settings.schedd or "").lower()
 
     def problems(self, batch: Batch[HTCondorOptions]) -> Sequence[str]:
@@ -62,16 +69,16 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
         return f"{self.settings.schedd or 'the local schedd'}: {text}"
 
     async def list(self, *, everything: bool) -> Listing:
-        everything, self._unsure = everything or self._unsure, False
+        everything, self._read_everything = everything or self._read_everything, False
         submitted, self._submitted = self._submitted, []
         try:
-            whole, *news = await self._call(self._lister, "list", everything, submitted)
+            whole, *changes = await self._call(self._lister, "list", everything, submitted)
         except BaseException:
-            self._unsure = True
+            self._read_everything = True
             raise
         pilots: list[Seen] = []
         gone: list[str] = []
-        for seen, job_ids in news:
+        for seen, job_ids in changes:
             if seen is None:
                 gone += job_ids
             else:
@@ -92,7 +99,7 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
         try:
             answer = await self._call(self._submitter, "submit", keys, batch.count)
         except BaseException as error:
-            self._unsure = True
+            self._read_everything = True
             if isinstance(error, BackendError):
                 return InDoubt(str(error))
             raise
@@ -110,25 +117,13 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
             await self._call(self._helper, "release", pilots)
 
     async def outcomes(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending]:
-        if not pilots:
-            return {}
-        endings: dict[PilotRef, Ending] = await self._call(self._lister, "outcomes", pilots)
-
-        def add_messages() -> None:
-            for pilot, ending in endings.items():
-                if ending.outcome is Outcome.FAILED:
-                    endings[pilot] = with_last_line(ending, tail(self._output_file(pilot, "err"), 500))
-
-        await asyncio.to_thread(add_messages)
-        return endings
-
-    def _output_file(self, pilot: PilotRef, stream: str) -> Path:
-        return description.output_file(self.log_dir(pilot.batch), pilot.job_id, stream)
+        endings = await self._call(self._lister, "outcomes", pilots) if pilots else {}
+        return await asyncio.to_thread(add_error_lines, endings, self.log_dir)
 
     async def logs(self, pilot: PilotRef) -> Logs:
         if pilot.batch:
-            files = [self._output_file(pilot, "out"), self._output_file(pilot, "err")]
-        else:  # Another factory chose where its output goes.
+            files = log_files(self.log_dir(pilot.batch), pilot.job_id)
+        else:  # Another factory submitted the pilot, and chose where its output goes.
             files = await self._call(self._helper, "output_files", pilot)
         return await asyncio.to_thread(read_logs, *files) if files else Logs()
 

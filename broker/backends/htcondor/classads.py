@@ -24,7 +24,7 @@ def _search(steps: Sequence[tuple[int, str]]) -> str:
 
 
 def in_clusters(chosen: Set[int], others: Iterable[int]) -> str:
-    """True in the chosen clusters and false in the others. For any more, it may be either."""
+    """True in the chosen clusters and false in the others. In any other cluster it may be either."""
     runs = groupby(sorted({*chosen, *others}), key=chosen.__contains__)
     return _search([(next(run), str(is_chosen)) for is_chosen, run in runs])
 

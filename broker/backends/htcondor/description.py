@@ -1,13 +1,15 @@
-"""A batch's submit description, and what cannot be written in one."""
+"""A batch's submit description, and the checks of what HTCondor cannot pass on."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from pydantic import Field
+
 from broker.backends.htcondor.ads import TAGS
-from broker.backends.htcondor.settings import HTCondorOptions
 from broker.backends.htcondor.shape import shape_keys
 from broker.backends.protocol import BROKERS_ACCOUNT, Batch
+from broker.config.fields import Scalar, Table
 
 GRID_TYPES = ("condor", "arc", "batch")
 _BATCH_ALIASES = ("slurm", "pbs", "lsf", "sge")
@@ -38,12 +40,17 @@ _RESERVED = {
 }
 
 
+class HTCondorOptions(Table):
+    grid_resource: str | None = Field(None, min_length=1)  # None means a vanilla job.
+    submit: dict[str, Scalar] = Field(default_factory=dict)
+
+
 def describe(batch: Batch[HTCondorOptions], broker_name: str, log_dir: Path) -> dict[str, str]:
-    """The generated keys, with the operator's laid over them."""
+    """The generated submit keys, overridden by the operator's."""
     own = _operators_keys(batch.options)
-    replaced = {_meaning(key) for key in own}
+    replaced = {_canonical(key) for key in own}
     generated = _generated(batch, log_dir)
-    description = {key: value for key, value in generated.items() if _meaning(key) not in replaced} | own
+    description = {key: value for key, value in generated.items() if _canonical(key) not in replaced} | own
     for key, value in own.items():
         # A pilot depends on its files and its id, so these two are added to, not replaced.
         if key.lower() == "transfer_input_files" and batch.files:
@@ -58,13 +65,13 @@ def describe(batch: Batch[HTCondorOptions], broker_name: str, log_dir: Path) -> 
 
 def cancelled_defaults(options: HTCondorOptions, description: Mapping[str, str]) -> dict[str, str]:
     """Where no memory is asked for, the bindings fill in 128 MB, which ARC takes for the pilot's request."""
-    unasked = grid_type_of(options) == "arc" and "requestmemory" not in map(_meaning, description)
+    unasked = grid_type_of(options) == "arc" and "requestmemory" not in map(_canonical, description)
     return {"request_memory": "undefined"} if unasked else {}
 
 
 def grid_resource(options: HTCondorOptions) -> list[str]:
-    """Its words; none for a vanilla job."""
-    own = {_meaning(key): value.strip('"') for key, value in _operators_keys(options).items()}
+    """As words; none for a vanilla job."""
+    own = {_canonical(key): value.strip('"') for key, value in _operators_keys(options).items()}
     return own.get("gridresource", options.grid_resource or "").split()
 
 
@@ -82,14 +89,10 @@ def _logins(options: HTCondorOptions) -> list[str]:
 
 
 def account(options: HTCondorOptions) -> str | None:
-    """A vanilla job may run as its owner. A `batch` job does, or as the user that it logs in as."""
+    """A vanilla or `batch` job may run as its owner or login. At a CE, the credential decides."""
     if grid_type_of(options) not in (None, "batch"):
         return None
     return next(reversed(_logins(options)), BROKERS_ACCOUNT)
-
-
-def output_file(log_dir: Path, job_id: str, stream: str) -> Path:
-    return log_dir / f"{job_id}.{stream}"
 
 
 def grid_type_of(options: HTCondorOptions) -> str | None:
@@ -97,7 +100,7 @@ def grid_type_of(options: HTCondorOptions) -> str | None:
     return "batch" if word in _BATCH_ALIASES else word or None
 
 
-def _meaning(key: str) -> str:
+def _canonical(key: str) -> str:
     """The same for `request_cpus`, `RequestCpus`, `+RequestCpus` and `MY.requestcpus`."""
     return key.lower().removeprefix("+").removeprefix("my.").replace("_", "")
 
@@ -137,11 +140,11 @@ def _generated(batch: Batch[HTCondorOptions], log_dir: Path) -> dict[str, str]:
         "executable": str(batch.executable),
         "environment": f'"PILOT_JOB_ID={job_id}"',
         "initialdir": str(log_dir),
-        "output": str(output_file(log_dir, job_id, "out")),
-        "error": str(output_file(log_dir, job_id, "err")),
+        "output": str(log_dir / f"{job_id}.out"),
+        "error": str(log_dir / f"{job_id}.err"),
         "should_transfer_files": "YES",
         "when_to_transfer_output": "ON_EXIT",
-        "MY.TransferOutput": '""',  # Else all that a pilot leaves behind comes back.
+        "MY.TransferOutput": '""',  # Otherwise every file that a pilot leaves comes back.
         "notification": "never",
         **{key: str(value) for key, value in optional.items() if value},
         **shape_keys(batch.pilot, grid_type),
@@ -149,7 +152,7 @@ def _generated(batch: Batch[HTCondorOptions], log_dir: Path) -> dict[str, str]:
 
 
 def _arguments(arguments: Sequence[str]) -> str:
-    """The job's attribute itself: through the `arguments` key, no spelling of `$$(x)` arrives.
+    """The value of `MY.Arguments`. The submit key `arguments` cannot pass `$$(x)` in any spelling.
 
     A quote after each `$` also keeps HTCondor from seeing a macro.
     """
@@ -197,7 +200,7 @@ def _key_problems(keys: Mapping[str, str]) -> Iterator[str]:
     for key, value in keys.items():
         if not _KEY.fullmatch(key):
             yield f"{key!r} is not a submit key: use letters, digits and _, after an optional + or MY."
-        elif why := _COUNT if key.lower() == "queue" else _RESERVED.get(_meaning(key)):
+        elif why := _COUNT if key.lower() == "queue" else _RESERVED.get(_canonical(key)):
             yield f"the submit key {key} may not be set: {why}"
         elif _CONTROL.search(value) or value.endswith("\\"):
             yield f"the value of {key} must be one line, and may not end with a backslash"

@@ -3,8 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from broker.backends.htcondor import description
-from broker.backends.htcondor.settings import HTCondorOptions
+from broker.backends.htcondor.description import HTCondorOptions, grid_resource, grid_type_of
 from broker.backends.protocol import Batch, SiteLimit
 from broker.config.tables import Credentials
 from broker.model.pilots import Place
@@ -17,12 +16,11 @@ def limits(batches: Sequence[Batch[HTCondorOptions]], settings: Mapping[str, str
     """One for each site and credential, as the gridmanager counts. A `batch` site has one for all."""
     sharing: dict[tuple[str, tuple[str, ...], Credentials | None], list[Place]] = defaultdict(list)
     for batch in batches:
-        if grid_type := description.grid_type_of(batch.options):
-            words = description.grid_resource(batch.options)
+        if grid_type := grid_type_of(batch.options):
+            words = grid_resource(batch.options)
             site = words if words[0].lower() != grid_type else words[1:]  # `slurm` is `batch slurm`.
-            sharing[grid_type, tuple(site), None if grid_type == "batch" else batch.credentials].append(
-                batch.place
-            )
+            credentials = None if grid_type == "batch" else batch.credentials
+            sharing[grid_type, tuple(site), credentials].append(batch.place)
     for (grid_type, address, _), places in sharing.items():
         names = [
             prefix + SETTING + suffix

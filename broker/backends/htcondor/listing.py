@@ -1,4 +1,4 @@
-"""Keeps the mirror of a schedd's queue up to date, at the cost of what changed."""
+"""Keeps the mirror of a schedd's queue up to date by reading only what changed."""
 
 import ctypes
 import time
@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from broker.backends.htcondor import ads
-from broker.backends.htcondor.ads import Ad
-from broker.backends.htcondor.classads import among, in_clusters
+from broker.backends.htcondor.classads import in_clusters
 from broker.backends.htcondor.mirror import Mirror
 from broker.backends.htcondor.schedd import SUMMARY_KEYS, Schedd
 from broker.model.pilots import Ending, PilotRef
 
-# The gridmanager stamps a change up to 5 s, by default, before it tells the schedd. Each look reaches back.
+# The gridmanager stamps a change up to 5 s, by default, before it tells the schedd. So queries overlap.
 _OVERLAP_SECONDS = 7
 # An edit by hand leaves no time stamp, and may change no count. Only reading everything again finds it.
 _REREAD_SECONDS = 600
@@ -27,34 +26,34 @@ class Lister:
     def __init__(self, backend: str, name: str | None, collector: str | None, broker_name: str) -> None:
         self._schedd = Schedd(name, collector, broker_name)
         self._mirror = Mirror(backend)
-        self._records: dict[tuple[str, str], Ad] = {}  # Read by the last listing; by job id and batch.
-        self._address = ""  # Where everything was last read from; empty when the mirror is not to be trusted.
+        self._records: dict[tuple[str, str], ads.Ad] = {}  # Read by the last listing; by job id and batch.
+        self._address = ""  # The schedd's, at the last listing. Empty if that listing failed.
         self._reread_at = 0.0
         self._since = 0  # By the schedd's clock.
         self._newest_record: str | None = None
 
     def list(self, everything: bool, submitted: Sequence[int]) -> Iterator[Sequence[object]]:
-        """Yields one item, whether all pilots follow or only the differences, and then `Mirror.news`.
+        """Yields whether all pilots follow or only the differences, and then `Mirror.take_changes`.
 
         `submitted` has the clusters that were accepted since the last listing began.
         """
         trusted_address = "" if everything else self._address
         self._address, self._records = "", {}
-        self._schedd.reaching(lambda: self._update(trusted_address, submitted))
+        self._schedd.retrying(lambda: self._update(trusted_address, submitted))
         self._address = self._schedd.address
         yield [not trusted_address]
-        news = self._mirror.news(everything=not trusted_address)
-        while part := [*islice(news, _PART)]:
+        changes = self._mirror.take_changes(everything=not trusted_address)
+        while part := [*islice(changes, _PART)]:
             yield part
 
     def outcomes(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
         if missing := [pilot for pilot in pilots if (pilot.job_id, pilot.batch) not in self._records]:
-            self._keep(self._schedd.reaching(lambda: self._schedd.history(among(missing), len(missing))))
+            self._keep(self._schedd.retrying(lambda: self._schedd.history(missing)))
         records = {pilot: self._records.get((pilot.job_id, pilot.batch)) for pilot in pilots}
         stopped = self._mirror.stopped_and_gone
         return {pilot: ads.ending(ad, stopped.get(pilot.job_id)) for pilot, ad in records.items() if ad}
 
-    def _keep(self, records: Sequence[Ad]) -> None:
+    def _keep(self, records: Sequence[ads.Ad]) -> None:
         self._records |= {(ads.job_id(ad), ads.text(ad, "glideinbatch")): ad for ad in reversed(records)}
 
     def _update(self, trusted_address: str, submitted: Sequence[int]) -> None:

@@ -1,4 +1,4 @@
-"""A copy of our part of a schedd's queue."""
+"""A copy of this broker's pilots in a schedd's queue."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,26 +7,24 @@ from broker.backends.htcondor import ads
 from broker.backends.htcondor.ads import Ad
 from broker.model.pilots import Place, Seen, State
 
-Alike = tuple[Ad, list[int]]  # An ad, and the ProcIds of the jobs in its cluster that have it.
-
 
 def _awaits_site(pilot: Seen) -> bool:
-    """Its site can answer with no change of status, and so with no time stamp."""
+    """Whether the site's next answer may change the job without a new status, and so without a time stamp."""
     if pilot.state is State.HELD:
         return pilot.at_site
     return pilot.state is State.IDLE and (not pilot.site_job_id or bool(pilot.reason))
 
 
 class Mirror:
-    """The pilots as last read. They have no `job_id` here, so that those that are alike share one object."""
+    """The pilots as last read. Their `job_id` is empty, so that equal pilots can share one object."""
 
     def __init__(self, backend: str) -> None:
         self._backend = backend
         self._places: dict[Place, Place] = {}  # One copy of each.
-        self._changed: dict[int, set[int]] = defaultdict(set)  # Since `news`; by cluster.
+        self._changed: dict[int, set[int]] = defaultdict(set)  # ProcIds by cluster, since `take_changes`.
         self._awaiting: Counter[int] = Counter()
         self._stopped: dict[tuple[int, int], float] = {}  # When a hold ended a pilot's run.
-        self.stopped_and_gone: dict[str, float] = {}  # The same by job id, once it has left.
+        self.stopped_and_gone: dict[str, float] = {}  # The same by job id, for pilots that have left.
         self.clusters: dict[int, dict[int, Seen]] = {}
         self.counts: Counter[str] = Counter()  # By the schedd's summary keys.
         self.rises: Counter[str] = Counter()  # How often each count has gone up.
@@ -48,8 +46,8 @@ class Mirror:
             self._count(cluster, pilot, len(changed))
             self._changed[cluster].update(changed)
 
-    def replace(self, clusters: Iterable[int], found: Iterable[Alike]) -> None:
-        """`found` has every pilot of these clusters, and may have more."""
+    def replace(self, clusters: Iterable[int], found: Iterable[tuple[Ad, list[int]]]) -> None:
+        """`found` has ads with their ProcIds: every pilot of these clusters, and perhaps more."""
         present: dict[int, set[int]] = defaultdict(set)
         for ad, processes in found:
             self.put(ad, processes)
@@ -59,13 +57,11 @@ class Mirror:
                 self._drop(cluster, process)
 
     def depart(self, record: Ad) -> bool:
-        """Whether the record is of a pilot that was here. A queue that was emptied uses its ids again."""
+        """Drop the pilot of a history record, if it is here. A queue that was emptied reuses its ids."""
         cluster, process = record.get("clusterid", 0), record.get("procid", 0)
         pilot = self.clusters.get(cluster, {}).get(process)
-        if pilot and (pilot.batch, pilot.submitted) == (
-            ads.text(record, "glideinbatch"),
-            record.get("qdate"),
-        ):
+        batch, submitted = ads.text(record, "glideinbatch"), record.get("qdate")
+        if pilot and (pilot.batch, pilot.submitted) == (batch, submitted):
             self._drop(cluster, process)
             return True
         return False
@@ -99,8 +95,8 @@ class Mirror:
             if theirs[key] != Counter(pilot.native_state for pilot in self.clusters.get(key, {}).values())
         }
 
-    def news(self, everything: bool) -> Iterator[tuple[Seen | None, list[str]]]:
-        """What has changed since the last call, each with the job ids that it is true of. None is gone."""
+    def take_changes(self, everything: bool) -> Iterator[tuple[Seen | None, list[str]]]:
+        """The pilots that changed since the last call, each with its job ids. None means gone."""
         changed, self._changed = self._changed, defaultdict(set)
         for cluster, processes in (self.clusters if everything else changed).items():
             pilots, job_ids = self.clusters.get(cluster, {}), defaultdict(list)

@@ -1,4 +1,4 @@
-"""One schedd through the bindings: where it is, who we are there, and the calls that change its queue."""
+"""Queries and actions on one schedd, through HTCondor's bindings."""
 
 import ctypes
 import json
@@ -22,7 +22,7 @@ T = TypeVar("T")
 _NO_HISTORY = "HISTORY undefined"
 _UNSET = "Not defined"
 _UNREACHED = "Failed to connect to schedd"
-# The bindings' words for failures before the commit, and for a commit that the schedd turned down.
+# The bindings' messages for failures before the commit, and for a commit that the schedd turned down.
 _REFUSALS = (
     _UNREACHED,
     "Failed to create",
@@ -52,6 +52,7 @@ class Schedd:
         self._client: Any = None
         self._location: Any = None
         self._ours = "false"
+        self._has_history = True
         self.address = ""
         self.has_long_reasons = False  # Whether a query has ever met a hold reason over _LONGEST_TEXT.
 
@@ -59,13 +60,13 @@ class Schedd:
         try:
             location = htcondor2.Collector(self._collector).locate(htcondor2.DaemonType.Schedd, self._name)
         except htcondor2.HTCondorException as error:
-            raise ScheddError(f"cannot find the schedd: {_words(error)}") from None
+            raise ScheddError(f"cannot find the schedd: {_message(error)}") from None
         if location is None:
             raise ScheddError("cannot find the schedd: the collector knows none of that name")
         try:
             identity = htcondor2.ping(location, "WRITE")["MyRemoteUserName"]
         except htcondor2.HTCondorException as error:
-            raise ScheddError(f"the schedd is down or does not let us write: {_words(error)}") from None
+            raise ScheddError(f"the schedd is down or does not let us write: {_message(error)}") from None
         account, _, domain = identity.partition("@")
         if domain in ("unmapped", "unmappeduser"):
             raise ScheddError(f"the schedd knows us only as {identity}, which owns no jobs")
@@ -79,8 +80,8 @@ class Schedd:
             location["MyAddress"],
         )
 
-    def reaching(self, call: Callable[[], T]) -> T:
-        """Make a call that is safe to repeat. A schedd that has restarted is at a new address."""
+    def retrying(self, call: Callable[[], T]) -> T:
+        """Make a call that is safe to repeat. On failure, locate the schedd anew: it may have restarted."""
         if self._client is not None:
             try:
                 return call()
@@ -90,16 +91,15 @@ class Schedd:
         try:
             return call()
         except htcondor2.HTCondorException as error:
-            raise ScheddError(_words(error)) from None
+            raise ScheddError(_message(error)) from None
 
-    def _query(self, constraint: str, attributes: Sequence[str]) -> list[Any]:
+    def _query(self, constraint: str, attributes: Sequence[str]) -> Any:
         # Without `is true`, the schedd would go on to evaluate the rest wherever the first part is undefined.
-        found: list[Any] = self._client.query(f"({constraint}) is true && {self._ours}", list(attributes))
-        return found
+        return self._client.query(f"({constraint}) is true && {self._ours}", list(attributes))
 
     def pilots(self, constraint: str) -> Iterator[tuple[Ad, list[int]]]:
-        """Each different ad with its ProcIds. Most of a cluster's are alike, and are read only once."""
-        found = list(self._alike(constraint, ads.LISTED))
+        """Each distinct ad with its ProcIds. Most ads of a cluster are equal, and are parsed only once."""
+        found = list(self._distinct(constraint, ads.LISTED))
         held = sum(len(processes) for ad, processes in found if ad["jobstatus"] == ads.HELD)
         reasons = self._hold_reasons(constraint, held) if held else {}
         for ad, processes in found:
@@ -113,17 +113,14 @@ class Schedd:
 
     def pilots_with_short_reasons(self, constraint: str) -> Iterator[tuple[Ad, list[int]]]:
         """Like `pilots`, in one scan of the queue, but without the pilots that have a long hold reason."""
-        return self._alike(f"({constraint}) && {_SHORT_REASON}", (*ads.LISTED, "HoldReason"))
+        return self._distinct(f"({constraint}) && {_SHORT_REASON}", (*ads.LISTED, "HoldReason"))
 
     def _hold_reasons(self, constraint: str, expected: int) -> dict[tuple[int, int], str | None]:
-        """A site can make them any length, and the bindings keep a whole answer in memory.
-
-        So they are asked for apart, the long ones a few at a time.
-        """
+        """The bindings keep a whole answer in memory, so long reasons are read a few at a time."""
         reasons = {}
 
         def read(which: str) -> None:
-            for ad, processes in self._alike(which, ("ClusterId", "ProcId", "HoldReason")):
+            for ad, processes in self._distinct(which, ("ClusterId", "ProcId", "HoldReason")):
                 reasons.update({(ad["clusterid"], process): ad.get("holdreason") for process in processes})
 
         held = f"JobStatus == {ads.HELD} && ({constraint})"
@@ -136,7 +133,7 @@ class Schedd:
                 read(among(long[first : first + _LONG_TEXTS_AT_ONCE]))
         return reasons
 
-    def _alike(self, constraint: str, attributes: Sequence[str]) -> Iterator[tuple[Ad, list[int]]]:
+    def _distinct(self, constraint: str, attributes: Sequence[str]) -> Iterator[tuple[Ad, list[int]]]:
         found, processes = self._query(constraint, attributes), defaultdict(list)
         while found:
             ad = found.pop()
@@ -152,7 +149,7 @@ class Schedd:
         return Counter(counts), totals["ServerTime"]
 
     def size(self) -> tuple[int, int]:
-        """How many jobs there are, anyone's, and the schedd's time. It knows that without a scan."""
+        """The number of all users' jobs, and the schedd's time. This needs no scan of the queue."""
         [totals] = self._client.query("true", limit=1, opts=htcondor2.QueryOpt.SummaryOnly)
         return totals["AllusersJobs"], totals["ServerTime"]
 
@@ -162,16 +159,16 @@ class Schedd:
         keys = ["ClusterId", "JobStatus", "GlideinFactory", "Owner", "SubmitterGlobalJobId"]
         return _plain(self._client.query(self._ours, keys, opts=htcondor2.QueryOpt.GroupBy))
 
-    def history(self, constraint: str, most: int) -> list[Ad]:
+    def history(self, pilots: Sequence[PilotRef], attributes: Sequence[str] = ads.RECORDED) -> list[Ad]:
         """Records of pilots that have left, newest first."""
-        return self._history(f"({constraint}) && {self._ours}", most, None)
+        return self._history(f"{among(pilots)} && {self._ours}", len(pilots), None, attributes)
 
     def departures(self, after: str | None) -> list[Ad]:
-        """The records that are newer than a GlobalJobId's. Anyone's, so that the next call can skip them."""
+        """All users' records since that of a GlobalJobId, so that the next call can start from the newest."""
         return self._history("true", -1, f"GlobalJobId =?= {quote(after)}" if after else None)
 
     def newest_record(self) -> str | None:
-        """The GlobalJobId of the job, anyone's, that left last."""
+        """The GlobalJobId of the job that left last, whoever owned it."""
         return next((ad.get("globaljobid") for ad in self._history("true", 1, None)), None)
 
     def _history(
@@ -180,12 +177,13 @@ class Schedd:
         try:
             return list(_plain(self._client.history(constraint, list(attributes), most, since)))
         except htcondor2.HTCondorException as error:
-            if _NO_HISTORY in str(error):
-                return []
-            raise
+            if _NO_HISTORY not in str(error):
+                raise
+            self._has_history = False
+            return []
 
     def submit(self, description: Mapping[str, str], count: int) -> int | str:
-        """The new cluster's id, or the words of a refusal. An exception leaves the batch in doubt."""
+        """The new cluster's id, or the text of a refusal. An exception leaves the batch in doubt."""
 
         def attempt() -> int | str | Exception:
             try:
@@ -193,15 +191,15 @@ class Schedd:
             except htcondor2.HTCondorException as error:
                 if str(error).startswith(_UNREACHED):
                     raise
-                # Returned, so that nothing that may have arrived is sent again.
+                # Not raised, or `retrying` would send again a batch that may have arrived.
                 return _refusal(error) if str(error).startswith(_REFUSALS) else error
             finally:
                 if sys.version_info < (3, 12):
-                    # The bindings drop a reference to None in each call, and Python aborts at the last.
+                    # The bindings drop a reference to None in each call, and Python aborts at zero.
                     ctypes.pythonapi.Py_IncRef(ctypes.py_object(None))
 
         try:
-            answer = self.reaching(attempt)
+            answer = self.retrying(attempt)
         except ScheddError as error:
             return str(error)
         if isinstance(answer, Exception):
@@ -222,7 +220,7 @@ class Schedd:
 
     def _act(self, action: str, constraint: str) -> None:
         reason = (f"by pilot-broker {self._broker_name}", None)
-        result = self.reaching(
+        result = self.retrying(
             lambda: self._client.act(htcondor2.JobAction[action], f"{constraint} && {self._ours}", reason)
         )
         if failed := result["TotalError"] + result["TotalPermissionDenied"]:
@@ -232,11 +230,10 @@ class Schedd:
         """Where a pilot's standard output and error go; nothing if the schedd does not know the pilot."""
 
         def find() -> list[Ad]:
-            wanted = ["Iwd", "Out", "Err"]
-            queued = self._query(among([pilot]), wanted)
-            return list(_plain(queued)) or self._history(f"{among([pilot])} && {self._ours}", 1, None, wanted)
+            wanted = ("Iwd", "Out", "Err")
+            return list(_plain(self._query(among([pilot]), wanted))) or self.history([pilot], wanted)
 
-        return [Path(ad["iwd"], ad[name]) for ad in self.reaching(find) for name in ("out", "err")]
+        return [Path(ad["iwd"], ad[name]) for ad in self.retrying(find) for name in ("out", "err")]
 
     def unparsable(self, description: Mapping[str, str]) -> list[str]:
         """The keys of a description's custom attributes whose values are not ClassAd expressions."""
@@ -254,33 +251,24 @@ class Schedd:
 
         def ask() -> dict[str, str]:
             config = htcondor2.RemoteParam(self._location)
-            return {
-                key.upper(): config[key] for key in config if part in key.upper() and config[key] != _UNSET
-            }
+            return {key.upper(): config[key] for key in config if part in key.upper()}
 
-        return self.reaching(ask)
+        return {key: value for key, value in self.retrying(ask).items() if value != _UNSET}
 
     def keeps_history(self) -> bool:
-        def ask() -> bool:
-            try:
-                self._client.history("true", ["ProcId"], 1)
-            except htcondor2.HTCondorException as error:
-                if _NO_HISTORY not in str(error):
-                    raise
-                return False
-            return True
-
-        return self.reaching(ask)
+        self._has_history = True
+        self.retrying(self.newest_record)
+        return self._has_history
 
 
-def _words(error: Exception) -> str:
+def _message(error: Exception) -> str:
     return " ".join(str(error).replace("errmsg=", "").replace("Submit:-1:", "").split())
 
 
 def _refusal(error: Exception) -> str:
     if (found := _NO_PROC_ID.match(str(error))) and (limit := _LIMITS.get(found[2])):
         return f"its {limit} leaves room for {found[1]} jobs"
-    return _words(error)[:_LONGEST_TEXT]
+    return _message(error)[:_LONGEST_TEXT]
 
 
 _lower = cache(str.lower)
@@ -290,7 +278,7 @@ def _as_json(ad: Any) -> str:
     """Going through JSON is quicker than asking for each attribute."""
     try:
         return str(ad.printJson())
-    except UnicodeDecodeError as error:  # A site's words may be any bytes, and the bindings take only UTF-8.
+    except UnicodeDecodeError as error:  # Sites send any bytes, and the bindings take only UTF-8.
         return error.object.decode(errors="replace")
 
 

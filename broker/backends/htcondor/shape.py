@@ -45,7 +45,7 @@ def _requests(pilot: PilotSettings) -> Keys:
 
 
 def _time_limit(pilot: PilotSettings, *keys: str) -> Keys:
-    """It takes two keys: the limit on execution misses a job that starts within a second of its shadow."""
+    """Two keys are needed: the limit on execution misses a job that starts within a second of its shadow."""
     return {**dict.fromkeys(keys, _seconds(pilot)), "periodic_remove": pilot.walltime and _LEAVE_ON_TIMEOUT}
 
 

@@ -1,6 +1,6 @@
 """What a grid job's attributes say about its copy at the site.
 
-Each test stands twice: in Python for listings, and as a constraint for the schedd to apply in an action.
+Each test is written twice: in Python for listings, and as a constraint for the schedd to apply in an action.
 """
 
 import re
@@ -27,15 +27,15 @@ def is_grid(ad: Ad) -> bool:
 
 
 def job_id(ad: Ad) -> str:
-    """The site's own id; empty while it has no copy."""
+    """The site's id for the job; empty until the site has the job."""
     grid_job_id: str = ad.get("gridjobid") or ""
     return "" if re.match(_ONLY_OUR_NAME, grid_job_id) else grid_job_id.rpartition(" ")[2]
 
 
 def may_run(held: Ad) -> bool:
-    """A hold for want of a credential or of an answer leaves the copy as it was, and nobody watching it.
+    """Whether a held job may be queued or running at its site, as after a hold for an expired proxy.
 
-    A CE's copy has a status as soon as it has its files. A `batch` one can start before the first poll.
+    At a CE a job has a status once its files arrive. A `batch` job can start before the first poll.
     """
     if not job_id(held):
         return False
@@ -51,13 +51,13 @@ MAY_RUN = (
 
 
 def has_ended(held: Ad, code: object) -> bool:
-    """It has had its turn at the site, so a release would submit or start it anew.
+    """Whether a held job's run at its site is over, so that a release would submit or start it anew.
 
     When the gridmanager finds a copy gone, it sets LastRemoteStatusUpdate to 0 and holds the job with code 0.
     """
     lost = (code, held.get("lastremotestatusupdate")) == (0, 0)
-    had_its_turn = lost or held.get("jobcurrentstartdate") or held.get("gridjobstatus") in _OVER
-    return is_grid(held) and bool(had_its_turn) and not may_run(held)
+    over = lost or held.get("jobcurrentstartdate") or held.get("gridjobstatus") in _OVER
+    return is_grid(held) and bool(over) and not may_run(held)
 
 
 HAS_ENDED = (

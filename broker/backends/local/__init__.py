@@ -20,7 +20,7 @@ from pydantic import Field
 
 from broker.backends.local import supervisor
 from broker.backends.local.supervisor import Queue, QueuedBatch
-from broker.backends.output import read_logs, tail, with_last_line
+from broker.backends.output import add_error_lines, log_files, read_logs
 from broker.backends.protocol import BROKERS_ACCOUNT, Backend, BackendError, Batch, Finding, Logs
 from broker.config.fields import Count, Table
 from broker.config.tables import BackendSettings, Credentials
@@ -33,7 +33,7 @@ T = TypeVar("T")
 log = structlog.get_logger()
 
 _PYTHON = (sys.executable, "-I", "-S")
-_LOGINS = ("~/.condor", "~/.pgpass", "~/.ssh")  # The keys to the other back ends and the database.
+_LOGINS = ("~/.condor", "~/.pgpass", "~/.ssh")  # Credentials for other back ends and the database.
 _TO_HIDE = "let this account make user namespaces; under systemd, install the drop-in local.conf"
 
 
@@ -66,7 +66,7 @@ class LocalBackend(Backend[LocalSettings, Table]):
 
     async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
         def remove() -> None:
-            with self._changed() as queue:
+            with self._editing() as queue:
                 for pilot in pilots:
                     run = queue.running.get(pilot.job_id)
                     if _take(queue.idle, pilot) or _take(queue.held, pilot):
@@ -81,18 +81,16 @@ class LocalBackend(Backend[LocalSettings, Table]):
 
     async def release(self, pilots: Sequence[PilotRef]) -> None:
         def release() -> None:
-            with self._changed() as queue:
+            with self._editing() as queue:
                 queue.idle |= {pilot.job_id: pilot.batch for pilot in pilots if _take(queue.held, pilot)}
 
         await self._call(release)
 
     async def outcomes(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending]:
-        return await self._call(
-            lambda: {pilot: ending for pilot in pilots if (ending := self._ending(pilot))}
-        )
+        return await self._call(lambda: add_error_lines(dict(self._endings(pilots)), self.log_dir))
 
     async def logs(self, pilot: PilotRef) -> Logs:
-        return await self._call(lambda: read_logs(self._log(pilot, "out"), self._log(pilot, "err")))
+        return await self._call(lambda: read_logs(*log_files(self.log_dir(pilot.batch), pilot.job_id)))
 
     async def clean_up(self, batches: Sequence[str]) -> None:
         for batch in batches:
@@ -119,8 +117,8 @@ class LocalBackend(Backend[LocalSettings, Table]):
             raise BackendError(f"the queue in {self._folder}: {error}") from error
 
     @contextmanager
-    def _changed(self) -> Iterator[Queue]:
-        """Writes the queue afterwards, with a supervisor to serve it."""
+    def _editing(self) -> Iterator[Queue]:
+        """Lock the queue. Afterwards, write it and wake or start its supervisor."""
         deadline = time.monotonic() + self.settings.timeout
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with supervisor.locked(self._folder, lambda: self._closed or time.monotonic() > deadline) as queue:
@@ -147,7 +145,7 @@ class LocalBackend(Backend[LocalSettings, Table]):
         return supervisor.identify(int(pid))
 
     def _try_hiding(self) -> str:
-        """Why it does not work on this machine; empty if it does."""
+        """Why pilots cannot be kept from state_dir on this machine; empty if they can."""
         with tempfile.TemporaryDirectory(prefix="pilot-broker-") as folder:
             words = [*_hiding(Path(folder), [Path(folder)], []), "true"]
             trial = subprocess.run(
@@ -174,8 +172,8 @@ class LocalBackend(Backend[LocalSettings, Table]):
         }
         paths = {name: path for name, path in named.items() if path}
         hidden: list[Path | str] = [self.state_dir, *map(os.path.expanduser, _LOGINS), *batch.private_paths]
-        can_hide = self._can_hide  # Its first use takes too long for the queue's lock.
-        with self._changed() as queue:
+        can_hide = self._can_hide  # The first test is too slow to run under the queue's lock.
+        with self._editing() as queue:
             files.mkdir(mode=0o700, parents=True)
             for path in batch.files:
                 shutil.copy(path, files)
@@ -196,43 +194,35 @@ class LocalBackend(Backend[LocalSettings, Table]):
     def _pilots(self, queue: Queue) -> Iterator[Seen]:
         places = {key: Place(self.name, *batch["place"]) for key, batch in queue.batches.items()}
 
-        def seen(
-            job_id: str, batch: str, state: State, started: float | None = None, reason: str = ""
-        ) -> Seen:
+        def seen(job_id: str, batch: str, state: State, started: float | None, reason: str = "") -> Seen:
             submitted = queue.batches[batch]["submitted"]
             return Seen(job_id, places[batch], batch, state, state.value, submitted, started, reason)
 
         for job_id, batch in queue.idle.items():
-            yield seen(job_id, batch, State.IDLE, reason="waiting for a free slot")
+            yield seen(job_id, batch, State.IDLE, None, "waiting for a free slot")
         for job_id, batch in queue.held.items():
-            yield seen(job_id, batch, State.HELD, reason="submitted on hold")
+            yield seen(job_id, batch, State.HELD, None, "submitted on hold")
         for job_id, run in queue.running.items():
-            yield seen(
-                job_id, run["batch"], State.LEAVING if "removed" in run else State.RUNNING, run["started"]
-            )
+            state = State.LEAVING if "removed" in run else State.RUNNING
+            yield seen(job_id, run["batch"], state, run["started"])
 
-    def _ending(self, pilot: PilotRef) -> Ending | None:
-        try:
-            record = json.loads(supervisor.ending_file(self._folder, pilot.batch, pilot.job_id).read_bytes())
-        except FileNotFoundError:
-            return None
-        ending = Ending(Outcome(record.pop("outcome")), **record)
-        failed = ending.outcome is Outcome.FAILED
-        return with_last_line(ending, tail(self._log(pilot, "err"), 500)) if failed else ending
-
-    def _log(self, pilot: PilotRef, stream: str) -> Path:
-        return self.log_dir(pilot.batch) / f"{pilot.job_id}.{stream}"
+    def _endings(self, pilots: Sequence[PilotRef]) -> Iterator[tuple[PilotRef, Ending]]:
+        for pilot in pilots:
+            file = supervisor.ending_file(self._folder, pilot.batch, pilot.job_id)
+            with suppress(FileNotFoundError):
+                record = json.loads(file.read_bytes())
+                yield pilot, Ending(Outcome(record.pop("outcome")), **record)
 
 
 def _command(batch: Batch[Table]) -> list[str]:
-    # `timeout` enforces the wall time (0 is none) whatever becomes of the supervisor, and also
+    # `timeout` enforces the wall time (0 is none) even without the supervisor, and also
     # follows the SIGTERM of a removal with SIGKILL.
     limit = f"{batch.pilot.walltime or 0:.10g}s"
     return ["timeout", "--kill-after=10s", limit, str(batch.executable), *batch.pilot.arguments]
 
 
 def _hiding(folder: Path, hidden: Sequence[Path | str], shown: Sequence[Path]) -> list[str]:
-    """The words to put before a command."""
+    """The words that run a command under hide.py."""
     view = {"hidden": hidden, "shown": shown}
     (folder / "view.json").write_text(json.dumps(view, default=os.path.abspath))
     return [*_PYTHON, str(Path(__file__).with_name("hide.py")), str(folder / "view.json")]

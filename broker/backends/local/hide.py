@@ -26,7 +26,7 @@ def _check(status: int, what: object) -> None:
 
 
 def _enter_namespaces() -> None:
-    """With the same user and group ids."""
+    """The user and group ids stay the same."""
     user, group = os.geteuid(), os.getegid()
     _check(_libc.unshare(_NEW_USER_AND_MOUNT_NAMESPACES), "a new user namespace")
     Path("/proc/self/setgroups").write_text("deny")
@@ -61,7 +61,7 @@ def hide(hidden: Sequence[str], shown: Sequence[str]) -> None:
         if not path.exists():
             path.touch()
         _bind(f"/proc/self/fd/{original}", path)
-    os.chdir(here)  # The old working directory lies under the covers, and `..` would lead there.
+    os.chdir(here)  # The old working directory is below the mounts, so `..` would reach hidden files.
     _enter_namespaces()  # Mounts that come from an outer namespace cannot be undone, even by root.
 
 

@@ -22,13 +22,13 @@ from typing import Any, NotRequired, Self, TypedDict
 WAKE = signal.SIGUSR1
 _SIGNALS = {WAKE, signal.SIGCHLD}
 _STARTS_AT_ONCE = 50
-# Waits for a line, which is sent once the start is on record. So no pilot runs that is not listed.
+# Waits for a line, which is sent once the queue file records the start. So no unlisted pilot runs.
 _GATE = ("/bin/sh", "-c", 'read -r _ && exec "$@" </dev/null', "pilot")
 
 
 class Process(TypedDict):
     pid: int
-    birth: str  # Tells it from a later process with the same id.
+    birth: str  # Boot id and start time, which differ if the pid is reused.
 
 
 class QueuedBatch(TypedDict):
@@ -59,7 +59,7 @@ class Queue:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        """Without a supervisor, the idle pilots have gone: none would start, and a listing may start none."""
+        """Idle pilots count as gone once their supervisor is dead, since nothing would start them."""
         dead = None
         while True:
             try:
@@ -72,7 +72,7 @@ class Queue:
                 queue.supervisor, queue.idle = None, {}
                 queue.running = {key: run for key, run in queue.running.items() if is_alive(run["process"])}
                 return queue
-            dead = queue.supervisor  # Read again: it may have changed the queue before it died.
+            dead = queue.supervisor  # Read again: the supervisor may have changed the queue before it died.
 
     def write(self, folder: Path) -> None:
         live = {*self.idle.values(), *self.held.values(), *(run["batch"] for run in self.running.values())}
@@ -103,7 +103,7 @@ def locked(folder: Path, give_up: Callable[[], bool] = lambda: False) -> Iterato
 
 
 def identify(pid: int) -> Process:
-    """The birth of a process that has ended is empty."""
+    """`birth` is empty if the process has ended."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):
@@ -142,7 +142,7 @@ class Supervisor:
         while True:
             with locked(self.folder) as queue:
                 if queue.supervisor != identify(os.getpid()):
-                    return  # Whoever started this process died before it could put it on record.
+                    return  # The daemon died before it recorded this supervisor in the queue.
                 ended = [key for key in list(queue.running) if self._collect(queue, key)]
                 room = min(max(queue.slots - len(queue.running), 0), _STARTS_AT_ONCE)
                 started = list(islice(queue.idle, room))
@@ -185,13 +185,13 @@ class Supervisor:
             queue.running[job_id] = Run(batch=batch_id, process=identify(child.pid), started=started)
 
     def _collect(self, queue: Queue, job_id: str) -> bool:
-        """Records the pilot's end, if it has come."""
+        """If the pilot has ended, record its outcome and return True."""
         run, child = queue.running[job_id], self.children.get(job_id)
         status = child.poll() if child else None
         if status is None and (child or is_alive(run["process"])):
             return False
         if child:
-            signal_group(child.pid, signal.SIGKILL)  # Whatever it left behind.
+            signal_group(child.pid, signal.SIGKILL)  # Processes that the pilot left behind.
             del self.children[job_id]
         walltime = queue.batches[run["batch"]]["walltime"]
         if run.get("removed"):

@@ -11,7 +11,7 @@ from pydantic import field_validator
 
 from broker.backends import BackendError, Batch, ClusterSettings, Command, Ending, Finding, Listing, PilotRef
 from broker.backends.cluster.backend import ClusterBackend, array_ids, match_pilots, walltime_finding
-from broker.backends.slurm import commands, partitions, records, sbatch
+from broker.backends.slurm import commands, records, sbatch
 from broker.backends.slurm.sbatch import SlurmOptions
 from broker.backends.slurm.squeue import Queue
 from broker.model.pilots import Outcome
@@ -138,7 +138,7 @@ class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
         for batch in batches:
             arguments = tuple(sbatch.arguments(batch, "pilot-broker-check", "/tmp"))
             if arguments not in tried:
-                tried[arguments] = await self._try_sbatch(arguments, partitions.max_times(shown))
+                tried[arguments] = await self._try_sbatch(arguments, sbatch.max_times(shown))
             subject = f"sbatch for {batch.place.entry}/{batch.place.sub_entry}"
             findings.append(replace(tried[arguments], subject=subject))
         return tuple(dict.fromkeys(findings))
@@ -150,7 +150,7 @@ class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
             fix = "compare the entry's partition, account and pilot with what sinfo shows"
             return Finding("sbatch", self.login.explain(call, result), fix)
         # Unless the site sets EnforcePartLimits, Slurm accepts a job that is too long, and never starts it.
-        names = partitions.of_job(arguments, result.stderr)
+        names = sbatch.partitions(arguments, result.stderr)
         limit = max((max_times.get(name, inf) for name in names), default=inf)
         limit_name = f"the MaxTime of partition {','.join(names)}"
-        return walltime_finding("sbatch", partitions.shortest_walltime(arguments), limit, limit_name)
+        return walltime_finding("sbatch", sbatch.shortest_walltime(arguments), limit, limit_name)

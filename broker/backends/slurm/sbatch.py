@@ -1,13 +1,15 @@
-"""The arguments of `sbatch`, and the patterns of its answers."""
+"""The arguments of `sbatch`, its answers, and the time limits that they must meet."""
 
 import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
+from math import inf
 from typing import Annotated
 
 from pydantic import Field
 
 from broker.backends import Batch, Items, Table, templates
+from broker.model.units import parse_slurm_duration
 
 _Word = Annotated[str, Field(pattern=r"^[^\s\x00]+$")]
 
@@ -117,3 +119,29 @@ def _shape(batch: Batch[SlurmOptions]) -> dict[str, object]:
         if any(re.match(pattern, word) for word in batch.options.arguments):
             shape.pop(key, None)
     return shape
+
+
+def max_times(answer: str) -> dict[str, float]:
+    """Each partition's MaxTime in seconds, from `scontrol --oneliner show partition`."""
+    found = re.findall(r"^PartitionName=(\S+) .*?\bMaxTime=(\S+)", answer, re.MULTILINE)
+    return {name: _seconds(text) for name, text in found}
+
+
+def partitions(arguments: Sequence[str], test_only_answer: str) -> Sequence[str]:
+    """The partitions that may start a job. sbatch names one, but knows the site's default and routing."""
+    asked = re.findall(r"[^,]+", given(arguments, "partition", "p") or "")
+    chosen = re.findall(r" to start at .* in partition (\S+)", test_only_answer)
+    return asked if set(chosen) <= set(asked) else chosen
+
+
+def shortest_walltime(arguments: Sequence[str]) -> float:
+    """The shortest time limit that the job accepts, in seconds. 0 if it takes the partition's default."""
+    # `--time` would pass for an abbreviation of `--time-min`.
+    others = [word for word in arguments if word.partition("=")[0] != "--time"]
+    text = given(others, "time-min") or given(arguments, "time", "t")
+    return _seconds(text) if text and _seconds(text) < inf else 0
+
+
+def _seconds(text: str) -> float:
+    duration = parse_slurm_duration(text)
+    return duration.total_seconds() if duration else inf

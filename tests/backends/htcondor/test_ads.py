@@ -168,7 +168,8 @@ def test_an_old_record_under_a_reused_id_does_not_end_the_new_pilot():
     for old in ({"qdate": 10}, {"glideinbatch": "a"}):
         mirror.depart(AD | {"procid": 0} | old)
     mirror.depart(AD | {"procid": 1})
-    assert {bool(seen): ids for seen, ids in mirror.news(everything=False)} == {True: ["7.0"], False: ["7.1"]}
+    changes = mirror.take_changes(everything=False)
+    assert {bool(seen): ids for seen, ids in changes} == {True: ["7.0"], False: ["7.1"]}
 
 
 def test_a_cluster_is_watched_until_its_site_has_taken_every_idle_pilot():
