@@ -13,14 +13,14 @@ from broker.cli import (
     bench,
     configure,
     controls,
-    import_glideinwms,
+    importer,
     pilots,
     report,
     run,
     simulate,
     status,
 )
-from broker.cli.common import FAILED, say
+from broker.cli.common import FAILED, option, say
 
 # A full collection walks every module and pilot, and finds few cycles; so let the collector run rarely.
 GC_THRESHOLDS = (50_000, 20, 100)
@@ -32,17 +32,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.add_typer(report.app)
-app.add_typer(import_glideinwms.app)
-app.add_typer(run.app)
-app.add_typer(status.app)
-app.add_typer(controls.app)
-app.add_typer(pilots.app)
-app.add_typer(admin.app)
-app.add_typer(simulate.app)
-app.add_typer(bench.app)
-app.add_typer(configure.app)
-app.add_typer(backup.app)
+for module in (run, configure, status, controls, pilots, admin, report, backup, simulate, bench, importer):
+    app.add_typer(module.app)
 
 
 def _show_version(asked: bool) -> None:
@@ -56,7 +47,7 @@ def _show_version(asked: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+        bool, option("--version", "Print the version.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
     """Keep pilots queued at compute sites in step with demand, within limits."""

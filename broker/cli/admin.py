@@ -5,21 +5,10 @@ from typing import Annotated
 
 import typer
 
-from broker.cli.common import print_table, safe, say
-from broker.cli.remote import (
-    Api,
-    BeforeOption,
-    DryRunOption,
-    EntryArgument,
-    ForOption,
-    Json,
-    LimitOption,
-    ReasonOption,
-    named,
-    when,
-    with_groups,
-)
-from broker.cli.status import print_requests
+from broker.cli import remote
+from broker.cli.common import argument, option, safe, say
+from broker.cli.remote import Api, ClientOption, EntryArgument, ForOption, Json, named, with_groups
+from broker.cli.tables import or_none, print_requests, table, when
 
 app = typer.Typer()
 token = typer.Typer(no_args_is_help=True, help="Create, list and revoke API tokens.")
@@ -27,23 +16,19 @@ request = typer.Typer(no_args_is_help=True, help="Put, list and withdraw request
 app.add_typer(token, name="token")
 app.add_typer(request, name="request")
 
-NameArgument = Annotated[str, typer.Argument(metavar="NAME")]
-ClientArgument = Annotated[str, typer.Argument(metavar="CLIENT")]
-ClientOption = Annotated[str | None, typer.Option("--client", metavar="CLIENT")]
+NameArgument = Annotated[str, argument("NAME", "The token's name, which the audit shows.")]
+ClientArgument = Annotated[str, argument("CLIENT", "A client's name.")]
 
 
 @app.command()
 @with_groups
 def reload(
     api: Api,
-    force: Annotated[
-        bool, typer.Option("--force", help="Also if a file has been emptied or has gone.")
-    ] = False,
-    reason: ReasonOption = "",
-    dry_run: DryRunOption = False,
+    how: remote.ChangeOptions,
+    force: Annotated[bool, option("--force", "Reload even if a file is emptied or gone.")] = False,
 ) -> None:
     """Have the daemon read its configuration again, and print what differs."""
-    api.show(api.call("POST", "/reload", {"dry_run": dry_run}, {"force": force, "reason": reason}), _reloaded)
+    api.show(api.change("POST", "/reload", how, {}, force=force), _reloaded)
 
 
 def _reloaded(reply: Json) -> None:
@@ -52,7 +37,7 @@ def _reloaded(reply: Json) -> None:
     for scope, lines in reply["changes"].items():
         say("\n  ".join([scope, *map(safe, lines)]))
     for each in reply["masked"]:
-        value = "none" if each["value"] is None else each["value"]
+        value = or_none(each["value"])
         until = f" until {when(each['until'])}" if each["until"] else ""
         say(
             f"! {each['key']} of {each['scope']} stays {value}, by an override of {each['who']}{until}; "
@@ -64,14 +49,12 @@ def _reloaded(reply: Json) -> None:
 @with_groups
 def audit(
     api: Api,
-    target: Annotated[str | None, typer.Argument(metavar="TEXT", help="Part of a scope or path.")] = None,
-    who: Annotated[str | None, typer.Option("--who", metavar="NAME", help="A token's name.")] = None,
-    within: Annotated[
-        str | None, typer.Option("--within", metavar="DURATION", help="No longer ago than this.")
-    ] = None,
-    refused: Annotated[bool, typer.Option("--refused", help="Only refused attempts.")] = False,
-    limit: LimitOption = 50,
-    before: BeforeOption = None,
+    target: Annotated[str | None, argument("TEXT", "Only scopes or paths that contain this.")] = None,
+    who: Annotated[str | None, option("--who NAME", "Only what this token did.")] = None,
+    within: Annotated[str | None, option("--within DURATION", "Only the last hours or days.")] = None,
+    refused: Annotated[bool, option("--refused", "Only refused attempts.")] = False,
+    limit: remote.LimitOption = 50,
+    before: remote.BeforeOption = None,
 ) -> None:
     """Show who changed what, and refused attempts; the newest first."""
     query = {"target": target, "who": who, "within": within, "refused": refused}
@@ -79,26 +62,19 @@ def audit(
 
 
 def _audit(reply: Json) -> None:
-    rows = [
-        (
-            *(each["id"], when(each["at"]), each["who"]),
-            *("refused " * (not each["allowed"]) + each["action"], each["target"], _detail(each["detail"])),
-        )
-        for each in reply["records"]
+    records = [
+        each | {"action": "refused " * (not each["allowed"]) + each["action"]} for each in reply["records"]
     ]
-    if rows:
-        print_table(["ID", "TIME", "WHO", "ACTION", "TARGET", "DETAIL"], rows)
-    else:
+    table(records, "id time who action target detail", gap=False, time="at", detail=_detail)
+    if not records:
         say("No record matches.")
-    if reply["next"] is not None:
-        say(f"There are more: add --before {reply['next']}, or a higher --limit.", err=True)
 
 
-def _detail(detail: Json) -> str:
+def _detail(record: Json) -> str:
     # A limit of null was lifted; any other empty value was not given.
     return " ".join(
         f"{key}={json.dumps(value, ensure_ascii=False)}"
-        for key, value in detail.items()
+        for key, value in record["detail"].items()
         if value or type(value) is int or key.startswith("max_") or key == "budget"
     )
 
@@ -108,11 +84,11 @@ def _detail(detail: Json) -> str:
 def create_token(
     api: Api,
     name: NameArgument,
-    role: Annotated[str, typer.Option("--role", metavar="ROLE", help="reader, client, operator or admin.")],
+    role: Annotated[str, option("--role ROLE", "reader, client, operator or admin.")],
     client: ClientOption = None,
     ttl: ForOption = None,
 ) -> None:
-    """Make a token and print it, only this once. The role client needs --client."""
+    """Make a token, and print its secret this once. The role client needs --client."""
     body = {"name": name, "role": role.lower(), "client": client, "ttl": ttl}
     api.show(api.call("POST", "/tokens", body=body), lambda reply: say(reply["secret"]))
 
@@ -121,21 +97,14 @@ def create_token(
 @with_groups
 def list_tokens(api: Api) -> None:
     """List the tokens."""
-
-    def in_words(reply: Json) -> None:
-        rows = [
-            (e["name"], e["role"], e["client"], when(e["created"]), e["created_by"], when(e["expires"]))
-            for e in reply["tokens"]
-        ]
-        print_table(["TOKEN", "ROLE", "CLIENT", "CREATED", "BY", "EXPIRES"], rows)
-
-    api.show(api.get("/tokens"), in_words)
+    reply, headings = api.get("/tokens"), "token role client created by expires"
+    api.show(reply, lambda _: table(reply["tokens"], headings, gap=False, token="name", by="created_by"))
 
 
 @token.command("revoke")
 @with_groups
 def revoke_token(api: Api, name: NameArgument) -> None:
-    """Revoke a token at once. Revoking admin writes a new one to its file."""
+    """Revoke a token at once. Revoking admin writes a new admin.token."""
     renewed = " A new one is in admin.token, in the daemon's state_dir." if name == "admin" else ""
     reply = api.call("DELETE", f"/tokens/{named('a token', name)}")
     api.show(reply, lambda _: say(f"Revoked {name}.{renewed}"))
@@ -147,8 +116,8 @@ def set_request(
     api: Api,
     client: ClientArgument,
     entry: EntryArgument,
-    idle: Annotated[int, typer.Option("--idle", min=0, metavar="N", help="Pilots to keep queued.")],
-    total: Annotated[int | None, typer.Option("--total", min=0, metavar="N", help="The most alive.")] = None,
+    idle: Annotated[int, option("--idle N", "Pilots to keep queued.", min=0)],
+    total: Annotated[int | None, option("--total N", "The most pilots in any state.", min=0)] = None,
     ttl: ForOption = None,
 ) -> None:
     """Make, change or renew a request. Without --for it lasts an hour."""
@@ -169,7 +138,7 @@ def delete_request(api: Api, client: ClientArgument, entry: EntryArgument) -> No
 def list_requests(
     api: Api,
     client: ClientOption = None,
-    entry: Annotated[str | None, typer.Option("--entry", metavar="ENTRY")] = None,
+    entry: Annotated[str | None, option("--entry ENTRY", "An entry's name.")] = None,
 ) -> None:
     """List the requests in force, from every source."""
     reply = api.get("/requests", {"client": client, "entry": entry})

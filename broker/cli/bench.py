@@ -7,72 +7,51 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from broker.cli.common import (
-    BAD_USAGE,
-    DEFAULT_CONFIG,
-    ConfigOption,
-    JsonOption,
-    fail,
-    load,
-    print_json,
-    print_table,
-    say,
-)
+from broker.cli import common
+from broker.cli.common import argument, bad_usage, fail, failing_on, option, say
 
 if TYPE_CHECKING:
     from broker.bench.trial import Trial
 
 app = typer.Typer()
 
-_MOST_PILOTS = 100_000
 _CALLS = {"submit": "submission", "list": "listing", "full_list": "full listing"}
 
 
 @app.command()
 def bench(
-    backend: Annotated[str, typer.Argument(metavar="BACKEND")],
-    duration: Annotated[str, typer.Option(metavar="TIME", help="How long to go on.")] = "20s",
-    count: Annotated[int, typer.Option(metavar="N", min=1, max=_MOST_PILOTS, help="Pilots, at most.")] = 2000,
-    batch: Annotated[int, typer.Option(metavar="N", min=1, help="Pilots in one submission.")] = 10,
-    entry: Annotated[
-        str | None,
-        typer.Option(metavar="E", help="Whose options and shape to use. Default: the first there."),
-    ] = None,
-    config: ConfigOption = DEFAULT_CONFIG,
-    as_json: JsonOption = False,
+    backend: Annotated[str, argument("BACKEND", "A back end's name.")],
+    duration: Annotated[str, option("--duration TIME", "How long to measure.")] = "20s",
+    count: Annotated[int, option("--count N", "The most pilots to submit.", min=1, max=100_000)] = 2000,
+    batch: Annotated[int, option("--batch N", "Pilots in one submission.", min=1)] = 10,
+    entry: Annotated[str | None, option("--entry E", "Send this entry's pilot. Default: the first.")] = None,
+    config: common.ConfigOption = common.DEFAULT_CONFIG,
+    as_json: common.JsonOption = False,
 ) -> None:
     """Measure a back end with held test pilots, and remove them afterwards."""
     import asyncio
-    import logging
 
     from broker.backends.protocol import BackendError
     from broker.bench.trial import Trial, trial_backend, trial_batch
     from broker.config.errors import nearest
-    from broker.daemon.logs import configure_logs
+    from broker.daemon import StoreError, silence_logs
     from broker.daemon.state import locked
-    from broker.model.units import parse_duration
-    from broker.store.database import StoreError
 
-    try:
-        seconds = parse_duration(duration)
-    except ValueError as error:
-        fail(f"--duration: {error}", BAD_USAGE)
+    seconds = common.seconds_of("--duration", duration)
     if not 0 < seconds <= 86400:
-        fail("--duration must be above zero, and at most a day.", BAD_USAGE)
-    settings = load(config)
+        bad_usage("--duration must be above zero, and at most a day.")
+    settings = common.load(config)
     if backend not in settings.backends:
-        fail(f'There is no back end called "{backend}"; {nearest(backend, settings.backends)}', BAD_USAGE)
+        bad_usage(f'There is no back end called "{backend}"; {nearest(backend, settings.backends)}')
     queue = trial_backend(settings, backend)
     if (sample := trial_batch(settings, queue, entry)) is None:
-        fail(f'No enabled entry called "{entry}" sends pilots through {backend}.', BAD_USAGE)
-    configure_logs(logging.CRITICAL)
+        bad_usage(f'No enabled entry called "{entry}" sends pilots through {backend}.')
+    silence_logs()
     trial = Trial(queue, sample, _Progress().tell)
     settings.broker.state_dir.mkdir(mode=0o750, parents=True, exist_ok=True)  # As the daemon would make it.
     try:
-        with locked(queue.state_dir):
+        with failing_on(StoreError), locked(queue.state_dir):
             asyncio.run(_run(trial, seconds, count, batch))
-    except StoreError as error:
-        fail(str(error))
     except BackendError as error:
         fail(f"The back end {backend} cannot be measured: {error}")
     except asyncio.CancelledError:
@@ -84,7 +63,7 @@ def bench(
     if any(figures["data_errors"].values()):
         problems.append("The listings do not match what was submitted.")
     if as_json:
-        print_json({"backend": backend, **figures, "problems": problems})
+        common.print_json({"backend": backend, **figures, "problems": problems})
     else:
         _show(backend, figures)
     if problems:
@@ -114,7 +93,7 @@ def _note(text: str) -> None:
 
 
 class _Progress:
-    """A line on standard error when there is news: each second on a terminal, less often in a log."""
+    """Prints progress on standard error: each second on a terminal, less often in a log."""
 
     def __init__(self) -> None:
         self._began = self._due = time.monotonic()
@@ -140,7 +119,7 @@ def _show(backend: str, figures: dict[str, Any]) -> None:
         if (calls := figures[key])
     ]
     rows.append(("until seen", None, None, None, *milliseconds(figures["seconds_until_seen"])))
-    print_table(["", "CALLS", "TIMEOUTS", "FAILURES", "P50 MS", "P90 MS", "P99 MS", "MAX MS"], rows)
+    common.print_table(["", "CALLS", "TIMEOUTS", "FAILURES", "P50 MS", "P90 MS", "P99 MS", "MAX MS"], rows)
     for key, label in _CALLS.items():
         for error, times in figures[key]["errors"].items():
             say(f"{times} x {label}: {error}")

@@ -4,11 +4,14 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
+
+from broker.model.units import parse_duration
 
 if TYPE_CHECKING:
     from broker.config.effective import Config
@@ -17,21 +20,28 @@ FAILED = 1
 BAD_USAGE = 2
 DEFAULT_CONFIG = Path("/etc/pilot-broker/broker.toml")
 
-# Use as `config: ConfigOption = DEFAULT_CONFIG` and `as_json: JsonOption = False`.
+
+def option(usage: str, text: str, **more: Any) -> Any:
+    """`usage` is as in "--dry-run", "--for DURATION" or "--end/--until TIME"."""
+    names, _, value = usage.partition(" ")
+    return typer.Option(*names.split("/"), metavar=value or None, help=text, **more)
+
+
+def argument(name: str, text: str, **more: Any) -> Any:
+    return typer.Argument(metavar=name, help=text, show_default=False, **more)
+
+
 ConfigOption = Annotated[
-    Path,
-    typer.Option(
-        "--config", envvar="PILOT_BROKER_CONFIG", metavar="FILE", readable=False, help="The configuration."
-    ),
+    Path, option("--config FILE", "The configuration file.", envvar="PILOT_BROKER_CONFIG", readable=False)
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonOption = Annotated[bool, option("--json", "Print JSON.")]
 
 # Control characters, those that reorder text, and bytes that were not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def safe(value: object) -> str:
-    """One line that cannot steer a terminal."""
+    """One line, with control characters escaped."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(value))
 
 
@@ -46,12 +56,29 @@ def fail(message: str, code: int = FAILED) -> NoReturn:
     raise typer.Exit(code)
 
 
+def bad_usage(message: str) -> NoReturn:
+    fail(message, BAD_USAGE)
+
+
+@contextmanager
+def failing_on(kind: type[Exception], code: int = FAILED, prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        fail(f"{prefix}{error}", code)
+
+
+def seconds_of(name: str, duration: str) -> float:
+    with failing_on(ValueError, BAD_USAGE, f"{name}: "):
+        return parse_duration(duration)
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, default=str))
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Columns of numbers go to the right. Nothing is cut off, and in a pipe nothing is wrapped."""
+    """Numbers are aligned to the right. Nothing is cut off, and in a pipe nothing is wrapped."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -70,11 +97,9 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 
 def load(path: Path) -> "Config":
-    """The configuration; or all its errors, and exit status 2."""
+    """Ends the command if the configuration has errors."""
     from broker.config.errors import ConfigError
     from broker.parts import load_config
 
-    try:
+    with failing_on(ConfigError, BAD_USAGE):
         return load_config(path)
-    except ConfigError as error:
-        fail(str(error), BAD_USAGE)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from broker.cli.common import BAD_USAGE, DEFAULT_CONFIG, ConfigOption, JsonOption, fail, load, print_json, say
+from broker.cli import common
+from broker.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, argument, bad_usage, fail, option, say
 
 if TYPE_CHECKING:
     from broker.backends.protocol import Finding
@@ -33,7 +34,9 @@ class StarterType(StrEnum):
 
 @app.command()
 def init(
-    backend_type: Annotated[StarterType, typer.Argument(metavar="slurm|htcondor|lsf", case_sensitive=False)],
+    backend_type: Annotated[
+        StarterType, argument("slurm|htcondor|lsf", "The batch system.", case_sensitive=False)
+    ],
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
     """Write a first configuration, with a harmless pilot beside it. Nothing is overwritten."""
@@ -57,23 +60,25 @@ def init(
     with suppress(FileExistsError), pilot.open("x") as file:
         file.write(_STARTER_PILOT)
         pilot.chmod(0o755)
-    option = "" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}"
-    say(f"Wrote {config}. Edit it, then run: pilot-broker check --live{option}")
+    given = "" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}"
+    say(f"Wrote {config}. Edit it, then run: pilot-broker check --live{given}")
 
 
 @app.command()
 def check(
     config: ConfigOption = DEFAULT_CONFIG,
-    live: Annotated[bool, typer.Option("--live", help="Also try files, credentials and back ends.")] = False,
+    live: Annotated[bool, option("--live", "Also try files, credentials and back ends.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Validate the configuration. With --json, print it with every layer applied."""
     from broker.config.describe import effective
 
-    settings = load(config)
+    settings = common.load(config)
     found = _try(settings) if live else []
     if as_json:
-        print_json(effective(settings) | ({"findings": [asdict(each) for each in found]} if live else {}))
+        common.print_json(
+            effective(settings) | ({"findings": [asdict(each) for each in found]} if live else {})
+        )
     else:
         sub_entries = sum(len(entry.sub_entries) for entry in settings.entries.values())
         say(
@@ -93,35 +98,34 @@ def check(
 
 def _try(config: "Config") -> "list[Finding]":
     import asyncio
-    import logging
 
+    from broker.daemon import silence_logs
     from broker.daemon.findings import findings
-    from broker.daemon.logs import configure_logs
 
-    configure_logs(logging.CRITICAL)
+    silence_logs()
     return asyncio.run(findings(config))
 
 
 @app.command()
 def render(
-    entry: Annotated[str, typer.Argument(metavar="ENTRY")],
-    sub_entry: Annotated[str | None, typer.Option(metavar="S", help="Default: the first.")] = None,
-    client: Annotated[str | None, typer.Option(metavar="C", help="Default: any that it serves.")] = None,
+    entry: Annotated[str, argument("ENTRY", "An entry's name.")],
+    sub_entry: Annotated[str | None, option("--sub-entry S", "Default: the entry's first.")] = None,
+    client: Annotated[str | None, option("--client C", "Default: any that the entry allows.")] = None,
     config: ConfigOption = DEFAULT_CONFIG,
     as_json: JsonOption = False,
 ) -> None:
-    """Print what one pilot's submission would be."""
+    """Print the submit description or command for one pilot."""
     from broker import parts
     from broker.config.effective import ANY_CLIENT
     from broker.model.pilots import Place
 
-    settings = load(config)
+    settings = common.load(config)
     found = settings.entries[_chosen("entry", settings.renames.get(entry, entry), settings.entries)]
-    way = found.sub_entries[_chosen(f"sub-entry of {found.name}", sub_entry, found.sub_entries)]
-    served = [name for name in found.allowed_clients or way.launches if way.launch(name)]
+    sub = found.sub_entries[_chosen(f"sub-entry of {found.name}", sub_entry, found.sub_entries)]
+    served = [name for name in found.allowed_clients or sub.launches if sub.launch(name)]
     if found.allowed_clients or ANY_CLIENT not in served:
         client = _chosen(f"client with a pilot at {found.name}", client, served)
-    place = Place(way.backends[0], found.name, way.name, client or parts.SAMPLE_CLIENT)
+    place = Place(sub.backends[0], found.name, sub.name, client or parts.SAMPLE_CLIENT)
     backend = parts.make_backend(settings, place.backend)
     try:
         batch = parts.make_batch(settings, place, 1, parts.SAMPLE_BATCH_ID)
@@ -129,9 +133,9 @@ def render(
             raise ValueError("; ".join(problems))
         rendered = backend.render(batch)
     except ValueError as error:
-        fail(f"This pilot cannot be sent: {error}", BAD_USAGE)
+        bad_usage(f"This pilot cannot be sent: {error}")
     if as_json:
-        print_json(rendered)
+        common.print_json(rendered)
         return
     say(f"# {place.entry}/{place.sub_entry} for {place.client}, through {place.backend}")
     for part in rendered.values():
@@ -147,5 +151,5 @@ def _chosen(what: str, name: str | None, names: Collection[str]) -> str:
     if name is None and names:
         return next(iter(names))
     if name is None or name not in names:
-        fail(f'There is no {what} called "{name}"; {nearest(name or "", names)}', BAD_USAGE)
+        bad_usage(f'There is no {what} called "{name}"; {nearest(name or "", names)}')
     return name

@@ -6,17 +6,9 @@ from typing import Annotated
 
 import typer
 
-from broker.cli.common import BAD_USAGE, fail, safe, say
-from broker.cli.remote import (
-    Api,
-    DryRunOption,
-    ForOption,
-    Json,
-    ReasonOption,
-    Where,
-    with_groups,
-)
-from broker.cli.status import print_closures, print_limits, section
+from broker.cli.common import bad_usage, option, safe, say
+from broker.cli.remote import Api, ChangeOptions, ForOption, Json, Where, with_groups
+from broker.cli.tables import print_closures, print_limits, table
 from broker.model.limits import OVERRIDE_KEYS
 from broker.model.units import parse_duration
 
@@ -32,48 +24,37 @@ _NAMED_AT_MOST = 5
 def show_limits(api: Api, where: Where) -> None:
     """Show limits, how much of each is used, and where it comes from."""
     reply = api.get("/limits", where.query)
-    api.show(
-        reply, lambda _: print_limits(reply["limits"]) if reply["limits"] else say("No limit is set there.")
-    )
+    found = reply["limits"]
+    api.show(reply, lambda _: print_limits(found) if found else say("No limit is set there."))
 
 
 @limits.command("set", epilog=f"KEY is one of {', '.join(OVERRIDE_KEYS)}. KEY=none lifts the limit.")
 @with_groups
-def set_limits(
-    api: Api, where: Where, ttl: ForOption = None, reason: ReasonOption = "", dry_run: DryRunOption = False
-) -> None:
+def set_limits(api: Api, where: Where, how: ChangeOptions, ttl: ForOption = None) -> None:
     """Override limits: SCOPE... KEY=N..."""
     words = where.scopes or []
     values = dict(_limit(word) for word in words if "=" in word)
     if not values:
-        fail("Give at least one limit, such as max_idle=20.", BAD_USAGE)
+        bad_usage("Give at least one limit, such as max_idle=20.")
     where.scopes = [word for word in words if "=" not in word]
-    body = values | {"ttl": ttl, "reason": reason}
-    _tell(api, "Overrode limits of", api.call("PATCH", "/limits", where.query | {"dry_run": dry_run}, body))
+    _show(api, "Overrode limits of", api.change("PATCH", "/limits", how, where.query, ttl=ttl, **values))
 
 
 @limits.command("reset")
 @with_groups
-def reset_limits(api: Api, where: Where, reason: ReasonOption = "", dry_run: DryRunOption = False) -> None:
-    """Go back to the file's limits: SCOPE... [KEY...]"""
+def reset_limits(api: Api, where: Where, how: ChangeOptions) -> None:
+    """Go back to the configured limits: SCOPE... [KEY...]"""
     words = where.scopes or []
     where.scopes = [word for word in words if _key(word) not in OVERRIDE_KEYS]
-    query = {
-        "key": [key for key in map(_key, words) if key in OVERRIDE_KEYS],
-        "reason": reason,
-        "dry_run": dry_run,
-    }
-    _tell(api, "Reset limits of", api.call("DELETE", "/limits", where.query | query))
+    keys = [key for key in map(_key, words) if key in OVERRIDE_KEYS]
+    _show(api, "Reset limits of", api.change("DELETE", "/limits", how, where.query, key=keys))
 
 
 @app.command()
 @with_groups
-def pause(
-    api: Api, where: Where, ttl: ForOption = None, reason: ReasonOption = "", dry_run: DryRunOption = False
-) -> None:
-    """Stop submission. Pilots stay."""
-    body = {"ttl": ttl, "reason": reason}
-    _tell(api, "Paused", api.call("POST", "/pause", where.query | {"dry_run": dry_run}, body))
+def pause(api: Api, where: Where, how: ChangeOptions, ttl: ForOption = None) -> None:
+    """Stop submission, and leave pilots in their queues."""
+    _show(api, "Paused", api.change("POST", "/pause", how, where.query, ttl=ttl))
 
 
 @app.command()
@@ -81,21 +62,19 @@ def pause(
 def drain(
     api: Api,
     where: Where,
-    running: Annotated[bool, typer.Option("--running", help="Also remove pilots that have started.")] = False,
+    how: ChangeOptions,
+    running: Annotated[bool, option("--running", "Also remove pilots that have started.")] = False,
     ttl: ForOption = None,
-    reason: ReasonOption = "",
-    dry_run: DryRunOption = False,
 ) -> None:
     """Stop submission, and remove idle pilots."""
-    body = {"ttl": ttl, "reason": reason, "running": running}
-    _tell(api, "Draining", api.call("POST", "/drain", where.query | {"dry_run": dry_run}, body))
+    _show(api, "Draining", api.change("POST", "/drain", how, where.query, ttl=ttl, running=running))
 
 
 @app.command()
 @with_groups
-def resume(api: Api, where: Where, reason: ReasonOption = "", dry_run: DryRunOption = False) -> None:
+def resume(api: Api, where: Where, how: ChangeOptions) -> None:
     """Lift a pause, a drain, or a downtime that has begun."""
-    _tell(api, "Resumed", api.call("POST", "/resume", where.query | {"dry_run": dry_run}, {"reason": reason}))
+    _show(api, "Resumed", api.change("POST", "/resume", how, where.query))
 
 
 @app.command()
@@ -103,31 +82,25 @@ def resume(api: Api, where: Where, reason: ReasonOption = "", dry_run: DryRunOpt
 def downtime(
     api: Api,
     where: Where,
+    how: ChangeOptions,
     start: Annotated[
-        str | None,
-        typer.Option("--start", metavar="TIME", help='"2031-03-01 08:00" (UTC) or +2h. Default: now.'),
+        str | None, option("--start TIME", '"2031-03-01 08:00" (UTC) or +2h. Default: now.')
     ] = None,
-    end: Annotated[
-        str | None, typer.Option("--end", "--until", metavar="TIME", help="Default: open.")
-    ] = None,
+    end: Annotated[str | None, option("--end/--until TIME", "As --start. Default: no end.")] = None,
     ttl: ForOption = None,
-    drain_ahead: Annotated[
-        bool, typer.Option("--drain-ahead", help="Hold back pilots whose wall time would run into it.")
+    ahead: Annotated[
+        bool, option("--drain-ahead", "Send no pilot that would run into the downtime.")
     ] = False,
-    cancel: Annotated[bool, typer.Option("--cancel", help="Lift the scope's downtimes instead.")] = False,
-    reason: ReasonOption = "",
-    dry_run: DryRunOption = False,
+    cancel: Annotated[bool, option("--cancel", "Lift the scopes' downtimes instead.")] = False,
 ) -> None:
     """Stop submission between two times."""
-    query = where.query | {"dry_run": dry_run}
     if not cancel:
-        times = {"start": _moment(start), "until": _moment(end), "ttl": ttl}
-        body = times | {"drain_ahead": drain_ahead, "reason": reason}
-        _tell(api, "Set a downtime for", api.call("POST", "/downtime", query, body))
-    elif start or end or ttl or drain_ahead:
-        fail("--cancel lifts all of a scope's downtimes, so it takes no times.", BAD_USAGE)
+        body = {"start": _moment(start), "until": _moment(end), "ttl": ttl, "drain_ahead": ahead}
+        _show(api, "Set a downtime for", api.change("POST", "/downtime", how, where.query, **body))
+    elif start or end or ttl or ahead:
+        bad_usage("--cancel lifts all of a scope's downtimes, so it takes no times.")
     else:
-        _tell(api, "Cancelled downtimes of", api.call("DELETE", "/downtime", query | {"reason": reason}))
+        _show(api, "Cancelled downtimes of", api.change("DELETE", "/downtime", how, where.query))
 
 
 def _key(word: str) -> str:
@@ -135,10 +108,10 @@ def _key(word: str) -> str:
 
 
 def _limit(word: str) -> tuple[str, object]:
-    key, _, value = _key(word).partition("=")
-    key, value = key.strip(), word.partition("=")[2].strip().lower()
+    key, _, value = word.partition("=")
+    key, value = _key(key), value.strip().lower()
     if key not in OVERRIDE_KEYS:
-        fail(f"There is no limit {safe(key)}: use {', '.join(OVERRIDE_KEYS)}.", BAD_USAGE)
+        bad_usage(f"There is no limit {safe(key)}: use {', '.join(OVERRIDE_KEYS)}.")
     if value in ("none", "unlimited"):
         return key, None
     try:
@@ -147,7 +120,7 @@ def _limit(word: str) -> tuple[str, object]:
         number = -1
     if not 0 <= number < math.inf:
         kind = "a number" if key == "budget" else "a whole number"
-        fail(f"{key} needs {kind} of 0 or more, or none; not {safe(value) or 'nothing'}.", BAD_USAGE)
+        bad_usage(f"{key} needs {kind} of 0 or more, or none; not {safe(value) or 'nothing'}.")
     return key, number
 
 
@@ -161,11 +134,11 @@ def _moment(text: str | None) -> str | None:
         moment = datetime.fromisoformat(text.strip().upper().removesuffix("UTC").strip())
     except (ValueError, OverflowError):
         ways = '"2031-03-01 08:00" (in UTC), "2031-03-01 09:00+01:00", or +2h'
-        fail(f"{safe(text)} is not a time: write {ways}.", BAD_USAGE)
+        bad_usage(f"{safe(text)} is not a time: write {ways}.")
     return moment.replace(tzinfo=moment.tzinfo or UTC).isoformat()
 
 
-def _tell(api: Api, action: str, reply: Json) -> None:
+def _show(api: Api, action: str, reply: Json) -> None:
     api.show(reply, lambda _: _in_words(action, reply))
 
 
@@ -185,8 +158,12 @@ def _in_words(action: str, reply: Json) -> None:
     if "limits" in action:
         print_limits(reply["limits"])
     print_closures(reply["closures"])
-    keys = ("entry", "client", "wanted", "before", "after")
-    effects = [(*map(each.get, keys), each["reason"]["text"]) for each in reply["effects"]]
-    section(["ENTRY", "CLIENT", "WANTED", "SUBMITS NOW", "WOULD SUBMIT", "REASON"], effects)
+    effects = [each | {"reason": each["reason"]["text"]} for each in reply["effects"]]
+    table(
+        effects,
+        "entry client wanted submits_now would_submit reason",
+        submits_now="before",
+        would_submit="after",
+    )
     if reply["dry_run"] and not effects:
         say("\nThe next cycle would submit the same.")

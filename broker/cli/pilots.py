@@ -7,23 +7,12 @@ from typing import Annotated
 
 import typer
 
-from broker.cli.common import BAD_USAGE, FAILED, fail, print_table, safe, say
-from broker.cli.remote import (
-    Api,
-    BeforeOption,
-    DryRunOption,
-    EntryArgument,
-    Json,
-    LimitOption,
-    ReasonOption,
-    Where,
-    named,
-    when,
-    with_groups,
-)
-from broker.cli.status import section
+from broker.cli import remote
+from broker.cli.common import FAILED, argument, fail, option, safe, say, seconds_of
+from broker.cli.remote import Api, ChangeOptions, EntryArgument, Json, Where, named, with_groups
+from broker.cli.tables import named_items, table, when
 from broker.model.pilots import Outcome, State
-from broker.model.units import format_duration, parse_duration
+from broker.model.units import format_duration
 
 app = typer.Typer()
 
@@ -33,23 +22,17 @@ ShownState = StrEnum("ShownState", {name: name for name in map(str, (*State, "en
 
 @dataclass
 class Filter:
-    ids: Annotated[list[int] | None, typer.Option("--id", metavar="ID", help="The broker's id.")] = None
-    job: Annotated[
-        str | None, typer.Option("--job", metavar="JOB", help="Its job id, in the queue or at the site.")
-    ] = None
-    batch: Annotated[str | None, typer.Option("--batch", metavar="BATCH", help="Its batch.")] = None
-    client: Annotated[str | None, typer.Option("--client", metavar="CLIENT", help="Its client.")] = None
-    state: Annotated[list[ShownState] | None, typer.Option("--state", case_sensitive=False)] = None
-    matching: Annotated[
-        str | None, typer.Option("--matching", metavar="TEXT", help="Part of why it waits, is held or ended.")
-    ] = None
-    older_than: Annotated[
-        str | None, typer.Option("--older-than", metavar="DURATION", help="In its state at least this long.")
-    ] = None
-
-    @property
-    def query(self) -> Json:
-        return {"id" if key == "ids" else key: value for key, value in vars(self).items()}
+    id: Annotated[list[int] | None, option("--id ID", "The broker's id of a pilot.")] = None
+    job: Annotated[str | None, option("--job JOB", "A job id, in the queue or at the site.")] = None
+    batch: Annotated[str | None, option("--batch BATCH", "A batch's id.")] = None
+    client: remote.ClientOption = None
+    state: Annotated[list[ShownState] | None, option("--state", "Only this state.", case_sensitive=False)] = (
+        None
+    )
+    matching: Annotated[str | None, option("--matching TEXT", "Part of a pilot's reason or message.")] = None
+    older_than: Annotated[str | None, option("--older-than DURATION", "Least time in the present state.")] = (
+        None
+    )
 
 
 @app.command()
@@ -58,16 +41,18 @@ def pilots(
     api: Api,
     where: Where,
     which: Filter,
-    ended: Annotated[bool, typer.Option("--ended", help="Those that have ended, not the live ones.")] = False,
-    everything: Annotated[bool, typer.Option("--all", help="Both live and ended ones.")] = False,
-    outcome: Annotated[list[Outcome] | None, typer.Option("--outcome", case_sensitive=False)] = None,
-    history: Annotated[bool, typer.Option("--history", help="Each in full, with its history.")] = False,
-    limit: LimitOption = 100,
-    before: BeforeOption = None,
+    ended: Annotated[bool, option("--ended", "List ended pilots instead of live ones.")] = False,
+    everything: Annotated[bool, option("--all", "List both live and ended pilots.")] = False,
+    outcome: Annotated[
+        list[Outcome] | None, option("--outcome", "Only this end.", case_sensitive=False)
+    ] = None,
+    history: Annotated[bool, option("--history", "Show each pilot in full, with its history.")] = False,
+    limit: remote.LimitOption = 100,
+    before: remote.BeforeOption = None,
 ) -> None:
     """List pilots, the newest first."""
     show = "all" if everything else "ended" if ended else None
-    query = where.query | which.query | {"outcome": outcome, "show": show}
+    query = where.query | vars(which) | {"outcome": outcome, "show": show}
     reply = api.pages("/pilots", "pilots", query, limit, before)
     if history:
         reply["pilots"] = [api.get(f"/pilots/{pilot['id']}") for pilot in reply["pilots"]]
@@ -81,21 +66,16 @@ def _pilots(reply: Json) -> None:
         for index, pilot in enumerate(reply["pilots"]):
             _in_full(pilot, first=not index)
     else:
-        rows = [
-            (
-                *map(pilot.get, ("id", "entry", "sub_entry", "client")),
-                *(
-                    pilot["job_id"] or None,
-                    _state(pilot),
-                    when(pilot["ended"] or pilot["since"]),
-                    _words(pilot),
-                ),
-            )
-            for pilot in reply["pilots"]
-        ]
-        print_table(["PILOT", "ENTRY", "SUB-ENTRY", "CLIENT", "JOB", "STATE", "SINCE", "REASON"], rows)
-    if reply["next"] is not None:
-        say(f"There are more: add --before {reply['next']}, or a higher --limit.", err=True)
+        table(
+            reply["pilots"],
+            "pilot entry sub_entry client job state since reason",
+            gap=False,
+            pilot="id",
+            job=lambda pilot: pilot["job_id"] or None,
+            state=_state,
+            since=lambda pilot: when(pilot["since"]),
+            reason=_reason,
+        )
 
 
 def _state(pilot: Json) -> str:
@@ -103,34 +83,22 @@ def _state(pilot: Json) -> str:
     return f"{pilot['outcome'] or pilot['state']}{exited}"
 
 
-def _words(pilot: Json) -> str:
+def _reason(pilot: Json) -> str:
     return str(pilot["message"] if pilot["ended"] else pilot["reason"] or pilot["removal"])
 
 
 def _in_full(pilot: Json, first: bool) -> None:
     say("\n" * (not first) + f"Pilot {pilot['id']}: {_state(pilot)}")
-    keys = (
-        "entry",
-        "sub_entry",
-        "client",
-        "backend",
-        "batch",
-        "job_id",
-        "site_job_id",
-        "node",
-        "native_state",
-    )
-    for key in (*keys, "reason", "removal", "message"):
+    keys = "entry sub_entry client backend batch job_id site_job_id node native_state reason removal message"
+    for key in keys.split():
         if pilot[key]:
             say(f"  {key:<13} {safe(pilot[key])}")
-    section(["TIME", "WHAT", "DETAIL"], [(when(s["at"]), s["what"], s["detail"]) for s in pilot["history"]])
+    table(pilot["history"], "time what detail", time="at")
 
 
 @app.command()
 @with_groups
-def logs(
-    api: Api, pilot: Annotated[str, typer.Argument(metavar="PILOT", help="Its id, or its job id.")]
-) -> None:
+def logs(api: Api, pilot: Annotated[str, argument("PILOT", "The pilot's id, or its job id.")]) -> None:
     """Print a pilot's output, as far as it has come back."""
     numbered = pilot.isascii() and pilot.isdigit() and len(pilot) < 19
     found = [api.get(f"/pilots/{pilot}")] if numbered else api.get("/pilots", {"job": pilot})["pilots"]
@@ -156,27 +124,23 @@ def remove(
     api: Api,
     where: Where,
     which: Filter,
-    running: Annotated[
-        bool, typer.Option("--running", help="Also those that have started, or reached their site.")
+    how: ChangeOptions,
+    running: Annotated[bool, option("--running", "Also pilots that may have started.")] = False,
+    force: Annotated[
+        bool, option("--force", "Drop pilots from the queue without waiting for the site.")
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Forget them without their site's answer.")] = False,
-    reason: ReasonOption = "",
-    dry_run: DryRunOption = False,
 ) -> None:
-    """Remove pilots. A standing request replaces them, unless their scope is paused."""
-    query = where.query | which.query | {"dry_run": dry_run}
-    reply = api.call("POST", "/remove", query, {"running": running, "force": force, "reason": reason})
+    """Remove pilots. While a request stands they are replaced, unless their scope is paused."""
+    reply = api.change("POST", "/remove", how, where.query | vars(which), running=running, force=force)
     started = "" if running else "have started or have reached their site (see --running), or "
     _acted(api, reply, "remove", f"{started}are not in a queue yet")
 
 
 @app.command()
 @with_groups
-def release(
-    api: Api, where: Where, which: Filter, reason: ReasonOption = "", dry_run: DryRunOption = False
-) -> None:
-    """Release held pilots."""
-    reply = api.call("POST", "/release", where.query | which.query | {"dry_run": dry_run}, {"reason": reason})
+def release(api: Api, where: Where, which: Filter, how: ChangeOptions) -> None:
+    """Release held pilots, as far as pauses and limits allow."""
+    reply = api.change("POST", "/release", how, where.query | vars(which))
     _acted(api, reply, "release", "are not held, or stay held" if reply["withheld"] else "are not held")
     if withheld := reply["withheld"]:
         fail("\n".join(f"{count} stay held: {safe(reason)}" for reason, count in withheld.items()))
@@ -190,7 +154,7 @@ def _acted(api: Api, reply: Json, verb: str, spared: str) -> None:
         say(
             f"{did} {verb} {chosen} of {matched} matching pilots.{others}" if matched else "No pilot matches."
         )
-        section(["ENTRY", "STATE", "PILOTS"], [(e["entry"], e["state"], e["count"]) for e in reply["chosen"]])
+        table(reply["chosen"], "entry state pilots", pilots="count")
 
     api.show(reply, in_words)
     if errors := reply["errors"]:
@@ -202,23 +166,20 @@ def _acted(api: Api, reply: Json, verb: str, spared: str) -> None:
 def probe(
     api: Api,
     entry: EntryArgument,
-    client: Annotated[str, typer.Option("--client", metavar="CLIENT", help="Whose pilot to send.")],
+    client: Annotated[str, option("--client CLIENT", "Whose pilot to send.")],
     timeout: Annotated[
-        str, typer.Option("--timeout", metavar="DURATION", help="Stop following after this.")
+        str, option("--timeout DURATION", "Stop following the pilots after this long.")
     ] = "1h",
 ) -> None:
     """Send one test pilot to each sub-entry, within the limits, and follow each to its end."""
-    try:
-        patience = parse_duration(timeout)
-    except ValueError as error:
-        fail(f"--timeout: {error}", BAD_USAGE)
+    seconds = seconds_of("--timeout", timeout)
     entry = named("an entry", entry.removeprefix("entries/"))
     sent = api.call("POST", f"/entries/{entry}/probe", body={"client": client})
     verdicts: Json = {}
     for sub, text in sent["not_sent"].items():
         verdicts[sub] = {"verdict": "not sent", "text": text, "pilot": None}
         say(f"{sub}: not sent: {safe(text)}", err=True)
-    for pilot in _follow(api, list(sent["pilots"].values()), patience):
+    for pilot in _follow(api, list(sent["pilots"].values()), seconds):
         verdict = (
             "passed" if pilot["outcome"] == "completed" else "failed" if pilot["ended"] else "unfinished"
         )
@@ -228,8 +189,8 @@ def probe(
         raise typer.Exit(FAILED)
 
 
-def _follow(api: Api, ids: list[int], patience: float) -> list[Json]:
-    """Until all have ended, the time is up, or Ctrl-C. Each change is told on standard error."""
+def _follow(api: Api, ids: list[int], seconds: float) -> list[Json]:
+    """Prints each change until all pilots have ended, the time is up, or Ctrl-C is pressed."""
     began, told = time.monotonic(), dict[int, str]()
     found: list[Json] = []
     try:
@@ -241,7 +202,7 @@ def _follow(api: Api, ids: list[int], patience: float) -> list[Json]:
                     told[pilot["id"]] = text
                     about = f"{pilot['sub_entry']}: pilot {pilot['id']}"
                     say(f"{format_duration(int(elapsed)):>6}  {about} {safe(text)}", err=True)
-            if all(pilot["ended"] for pilot in found) or elapsed >= patience:
+            if all(pilot["ended"] for pilot in found) or elapsed >= seconds:
                 break
             time.sleep(_POLL)
     except KeyboardInterrupt:
@@ -252,13 +213,13 @@ def _follow(api: Api, ids: list[int], patience: float) -> list[Json]:
 
 def _progress(pilot: Json) -> str:
     node = f" on {pilot['node']}" if pilot["node"] else ""
-    return _state(pilot) + node + (f": {words}" if (words := _words(pilot)) else "")
+    return _state(pilot) + node + (f": {words}" if (words := _reason(pilot)) else "")
 
 
 def _verdicts(reply: Json) -> None:
     verdicts = reply["sub_entries"]
-    rows = [(sub, e["verdict"], e["pilot"] and e["pilot"]["id"], e["text"]) for sub, e in verdicts.items()]
-    section(["SUB-ENTRY", "VERDICT", "PILOT", "DETAIL"], rows)
+    rows = [each | {"pilot": each["pilot"] and each["pilot"]["id"]} for each in named_items(verdicts)]
+    table(rows, "sub_entry verdict pilot detail", sub_entry="name", detail="text")
     if any(each["pilot"] for each in verdicts.values()):
         say("\n`pilot-broker logs PILOT` prints a pilot's output.")
     if left := [f"--id {e['pilot']['id']}" for e in verdicts.values() if e["verdict"] == "unfinished"]:

@@ -1,10 +1,12 @@
-"""Talks to the running daemon, and gives its commands the options that they share."""
+"""Calls the running daemon, and has the options that such commands share."""
 
 import functools
 import inspect
+import io
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, redirect_stderr, suppress
 from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn
@@ -13,15 +15,19 @@ from urllib.parse import quote, urlencode, urlsplit
 import typer
 
 from broker.cli.common import (
-    BAD_USAGE,
     DEFAULT_CONFIG,
-    FAILED,
     ConfigOption,
     JsonOption,
+    argument,
+    bad_usage,
     fail,
+    option,
     print_json,
     safe,
+    say,
 )
+from broker.model.addresses import is_loopback
+from broker.model.scopes import NAME_PATTERN
 
 if TYPE_CHECKING:
     import ssl
@@ -36,8 +42,13 @@ _LONGEST_TARGET = 63 * 1024  # The daemon hangs up on a longer URL, perhaps befo
 
 
 def _file(name: str, text: str) -> Any:
-    variable = "PILOT_BROKER_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", envvar=variable, metavar="FILE", readable=False, help=text)
+    return option(f"--{name}-file FILE", text, envvar=f"PILOT_BROKER_{name.upper()}_FILE", readable=False)
+
+
+@dataclass
+class ChangeOptions:
+    reason: Annotated[str, option("--reason TEXT", "Why you do this; kept in the audit.")] = ""
+    dry_run: Annotated[bool, option("--dry-run", "Change nothing; say what would happen.")] = False
 
 
 class _Address(NamedTuple):
@@ -48,16 +59,13 @@ class _Address(NamedTuple):
 
 @dataclass
 class Api:
-    """Without a URL, the configuration says where the daemon listens and where its admin token lies."""
+    """Without a URL, the configuration says where the daemon listens and where its admin token is."""
 
     as_json: JsonOption = False
     config: ConfigOption = DEFAULT_CONFIG
-    url: Annotated[
-        str | None,
-        typer.Option("--url", envvar="PILOT_BROKER_URL", metavar="URL", help="A daemon to call instead."),
-    ] = None
-    token_file: Annotated[Path | None, _file("token-file", "The token to send.")] = None
-    ca_file: Annotated[Path | None, _file("ca-file", "The authority of the daemon's certificate.")] = None
+    url: Annotated[str | None, option("--url URL", "The daemon to call.", envvar="PILOT_BROKER_URL")] = None
+    token_file: Annotated[Path | None, _file("token", "A file with the token to send.")] = None
+    ca_file: Annotated[Path | None, _file("ca", "The CA of the daemon's certificate.")] = None
 
     def get(self, path: str, query: Mapping[str, object] | None = None) -> Json:
         return self.call("GET", path, query)
@@ -72,8 +80,16 @@ class Api:
             if (before := page["next"]) is None or len(found) >= limit:
                 return {key: found, "next": before}
 
+    def change(self, method: str, path: str, how: ChangeOptions, query: Json, **body: object) -> Json:
+        query, body = query | {"dry_run": how.dry_run}, body | {"reason": how.reason}
+        if method == "DELETE":  # It takes no body.
+            return self.call(method, path, query | body)
+        return self.call(method, path, query, body)
+
     def show(self, reply: Json, in_words: Callable[[Json], None]) -> None:
         (print_json if self.as_json else in_words)(reply)
+        if reply.get("next") is not None and not self.as_json:
+            say(f"There are more: add --before {reply['next']}, or a higher --limit.", err=True)
 
     def call(
         self, method: str, path: str, query: Mapping[str, object] | None = None, body: Json | None = None
@@ -82,7 +98,7 @@ class Api:
         given = {key: value for key, value in (query or {}).items() if value is not None}
         target = quote(f"/api/v1{path}", errors="replace") + "?" + urlencode(given, True, errors="replace")
         if len(target) > _LONGEST_TARGET:
-            fail("The selection is too long for one call: use a glob, or split it.", BAD_USAGE)
+            bad_usage("The selection is too long for one call: use a glob, or split it.")
         secret, lacking = self._token
         headers = {"Content-Type": "application/json"} | ({"Authorization": secret} if secret else {})
         status, content = self._exchange(method, target, None if body is None else json.dumps(body), headers)
@@ -94,7 +110,7 @@ class Api:
         if status == 401 and not secret:
             detail = f"this needs a token{lacking}; give one with --token-file"
         if status != 200:
-            fail(str(detail), BAD_USAGE if status in (400, 422) else FAILED)
+            (bad_usage if status in (400, 422) else fail)(str(detail))
         return reply
 
     def _exchange(self, method: str, target: str, body: str | None, headers: Json) -> tuple[int, bytes]:
@@ -140,7 +156,7 @@ class Api:
             context = ssl.create_default_context(cafile=trusted)
         except OSError as error:
             why = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-            fail(f"{trusted} cannot be used: {why}.", BAD_USAGE)
+            bad_usage(f"{trusted} cannot be used: {why}.")
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         # On the daemon's own machine its certificate is known, but need not name the address.
         context.check_hostname = self._address.own_certificate is None
@@ -156,16 +172,16 @@ class Api:
         try:
             broker, api = load_address(self.config)
         except ConfigError as error:
-            fail(f"{error}\nTo reach a running daemon without it, give --url and --token-file.", BAD_USAGE)
+            bad_usage(f"{error}\nTo reach a running daemon without it, give --url and --token-file.")
         if not api.port:
-            fail("The daemon chose its own port, and logged it at its start: give --url.", BAD_USAGE)
+            bad_usage("The daemon chose its own port, and logged it at its start: give --url.")
         listen = {"0.0.0.0": f"127.0.0.1:{api.port}", "::": f"[::1]:{api.port}"}.get(api.host, api.listen)
         url = f"{'https' if api.tls_cert_file else 'http'}://{listen}"
         return _Address(url, self.token_file or broker.state_dir / "admin.token", api.tls_cert_file)
 
     @functools.cached_property
     def _token(self) -> tuple[str, str]:
-        """The header's value; or why there is none, as reads may do without."""
+        """The Authorization header, and why it is empty if it is. Reads may not need it."""
         if (path := self._address.token_file) is None:
             return "", ""
         try:
@@ -177,33 +193,28 @@ class Api:
         except OSError as error:
             problem = f"{path} cannot be read: {error.strerror}"
         if self.token_file:
-            fail(f"{problem}.", BAD_USAGE)
+            bad_usage(f"{problem}.")
         return "", f", and {problem}"
 
 
 def _checked(text: str) -> str:
-    from broker.model.addresses import is_loopback
-
     try:
         url = urlsplit(text)
         valid = url.scheme in ("http", "https") and url.hostname and url.port != 0 and not url.username
     except ValueError:
         valid = False
     if not valid or not text.isascii() or not text.isprintable() or " " in text:
-        fail("--url needs an address such as https://broker.example.org:8618", BAD_USAGE)
+        bad_usage("--url needs an address such as https://broker.example.org:8618")
     if url.scheme == "http" and not is_loopback(url.hostname or ""):
-        fail(f"A daemon on another machine speaks only TLS: write https://{url.netloc}", BAD_USAGE)
+        bad_usage(f"A daemon on another machine speaks only TLS: write https://{url.netloc}")
     return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/api/v1')}"
 
 
 def complete_entry(context: typer.Context, incomplete: str) -> Iterator[str]:
     """Asks the daemon. The shell shows what goes to standard error, so a failure must be silent."""
-    import contextlib
-    import io
-
     options = {key: context.params.get(key) for key in ("config", "token_file", "ca_file")}
     files: dict[str, Any] = {key: Path(value) for key, value in options.items() if value}
-    with contextlib.suppress(typer.Exit), contextlib.redirect_stderr(io.StringIO()):
+    with suppress(typer.Exit), redirect_stderr(io.StringIO()):
         entries = Api(url=context.params.get("url"), **files).get("/status")["entries"]
         prefix = "entries/" if incomplete.startswith("entries/") else ""
         yield from (prefix + name for name in entries)
@@ -213,47 +224,30 @@ def complete_entry(context: typer.Context, incomplete: str) -> Iterator[str]:
 class Where:
     scopes: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="SCOPE",
-            help="An entry's name or a scope, such as clients/astro. Globs work.",
-            autocompletion=complete_entry,
-            show_default=False,
+        argument(
+            "SCOPE", "An entry, a scope such as clients/astro, or a glob.", autocompletion=complete_entry
         ),
     ] = None
-    host: Annotated[
-        list[str] | None, typer.Option("--host", metavar="HOST", help="Only what goes through this host.")
-    ] = None
-    where: Annotated[
-        list[str] | None, typer.Option("--where", metavar="ATTR=VALUE", help="Only entries with it.")
-    ] = None
+    host: Annotated[list[str] | None, option("--host HOST", "Only sub-entries that use this host.")] = None
+    where: Annotated[list[str] | None, option("--where ATTR=VALUE", "Only entries with this value.")] = None
 
     @property
     def query(self) -> Json:
-        return {"scope": self.scopes or None, "host": self.host or None, "where": self.where or None}
+        return {"scope": self.scopes, "host": self.host, "where": self.where}
 
 
-EntryArgument = Annotated[str, typer.Argument(metavar="ENTRY", autocompletion=complete_entry)]
-DryRunOption = Annotated[bool, typer.Option("--dry-run", help="Only say what would happen.")]
-ReasonOption = Annotated[str, typer.Option("--reason", metavar="TEXT", help="Why; kept in the audit.")]
-ForOption = Annotated[str | None, typer.Option("--for", metavar="DURATION", help="How long, such as 2h.")]
-LimitOption = Annotated[int, typer.Option("--limit", min=1, metavar="N", help="At most this many.")]
-BeforeOption = Annotated[int | None, typer.Option("--before", metavar="ID", help="Only older ones.")]
+EntryArgument = Annotated[str, argument("ENTRY", "An entry's name.", autocompletion=complete_entry)]
+ClientOption = Annotated[str | None, option("--client CLIENT", "A client's name.")]
+ForOption = Annotated[str | None, option("--for DURATION", "End after this long, such as 2h.")]
+LimitOption = Annotated[int, option("--limit N", "Show at most N rows.", min=1)]
+BeforeOption = Annotated[int | None, option("--before ID", "Show only rows older than this id.")]
 
 
 def named(what: str, name: str) -> str:
-    """A name that goes into a path must not be able to make it another path."""
-    import re
-
-    from broker.model.scopes import NAME_PATTERN
-
+    """Refuses a name that would change the meaning of the path that it goes into."""
     if not re.fullmatch(NAME_PATTERN, name):
-        fail(f"{safe(name)!r} is not the name of {what}.", BAD_USAGE)
+        bad_usage(f"{safe(name)!r} is not the name of {what}.")
     return name
-
-
-def when(time: str | None) -> str | None:
-    """One of the API's times, as the daemon's own sentences spell them."""
-    return time and f"{time[:10]} {time[11:19]} UTC"
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,92 +5,72 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Iterator
-from datetime import UTC, date, datetime
+from collections.abc import Iterable
+from datetime import datetime
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from broker.cli.common import (
-    BAD_USAGE,
-    DEFAULT_CONFIG,
-    ConfigOption,
-    JsonOption,
-    fail,
-    load,
-    safe,
-    say,
-)
+from broker.cli import common
+from broker.cli.common import DEFAULT_CONFIG, bad_usage, fail, failing_on, load, option, safe, say
 
 if TYPE_CHECKING:
-    from broker.accounting.jobs import Job
     from broker.accounting.sheets import Sheet
-    from broker.config.effective import Config
 
 app = typer.Typer()
 
-
-def _text(name: str, metavar: str, help_text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=help_text)
-
-
-def _day(help_text: str) -> Any:
-    return typer.Option(formats=["%Y-%m-%d"], metavar="YYYY-MM-DD", help=help_text)
+_DAY = ["%Y-%m-%d"]
 
 
 @app.command()
 def report(
-    by: Annotated[
-        list[str] | None,
-        _text("--by", "KEYS", "Group by client, entry, account or day; several with commas."),
+    by: Annotated[list[str] | None, option("--by KEY,...", "Group by client, entry, account or day.")] = None,
+    since: Annotated[
+        datetime | None, option("--since YYYY-MM-DD", "First day to count.", formats=_DAY)
     ] = None,
-    since: Annotated[datetime | None, _day("The first day of submission.")] = None,
-    until: Annotated[datetime | None, _day("The last day of submission.")] = None,
+    until: Annotated[
+        datetime | None, option("--until YYYY-MM-DD", "Last day to count.", formats=_DAY)
+    ] = None,
     failures: Annotated[
-        bool, typer.Option("--failures", help="Count failures by entry, client, message and node.")
+        bool, option("--failures", "Count failures by entry, client, message, node.")
     ] = False,
     right_size: Annotated[
-        bool,
-        typer.Option("--right-size", help="Find the wall time and memory that the jobs of --sacct need."),
+        bool, option("--right-size", "Find the wall time and memory that jobs need.")
     ] = False,
     share: Annotated[
-        str | None, _text("--share", "PERCENT", "Of completed jobs, for --right-size to cover. [default: 95]")
+        str | None, option("--share PERCENT", "Jobs that --right-size fits. Default: 95.")
     ] = None,
-    sacct: Annotated[
-        Path | None, _text("--sacct", "FILE", "Read sacct's output, not the history; - is standard input.")
-    ] = None,
-    delimiter: Annotated[str | None, _text("--delimiter", "D", "Of a sacct file with no header.")] = None,
-    columns: Annotated[str | None, _text("--columns", "A,B", "Of a sacct file with no header.")] = None,
-    cluster: Annotated[
-        str, _text("--cluster", "NAME", "For prices, if the file has no Cluster column.")
-    ] = "",
-    as_json: JsonOption = False,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
-    html: Annotated[Path | None, _text("--html", "FILE", "Write one page with plots.")] = None,
-    config: ConfigOption = DEFAULT_CONFIG,
+    sacct: Annotated[Path | None, option("--sacct FILE", "Report on sacct's output; - is stdin.")] = None,
+    delimiter: Annotated[str | None, option("--delimiter D", "For a sacct file with no header.")] = None,
+    columns: Annotated[str | None, option("--columns A,B", "For a sacct file with no header.")] = None,
+    cluster: Annotated[str, option("--cluster NAME", "For a sacct file with no Cluster column.")] = "",
+    as_json: common.JsonOption = False,
+    as_csv: Annotated[bool, option("--csv", "Print CSV.")] = False,
+    html: Annotated[Path | None, option("--html FILE", "Write one page with plots.")] = None,
+    config: common.ConfigOption = DEFAULT_CONFIG,
 ) -> None:
-    """Show what pilots or a cluster's jobs used and cost."""
+    """Show what pilots or a cluster's jobs used and cost, by their day of submission."""
     from broker.accounting import report as reports
     from broker.accounting.sacct.layout import SacctError
     from broker.accounting.sacct.reader import SacctFile
 
     if as_json + as_csv + bool(html) > 1:
-        fail("Choose one of --json, --csv and --html.", BAD_USAGE)
+        bad_usage("Choose one of --json, --csv and --html.")
     if failures and right_size:
-        fail("Choose one of --failures and --right-size.", BAD_USAGE)
+        bad_usage("Choose one of --failures and --right-size.")
     if sacct is None and (right_size or delimiter or columns or cluster):
-        fail("--right-size, --delimiter, --columns and --cluster need --sacct FILE.", BAD_USAGE)
+        bad_usage("--right-size, --delimiter, --columns and --cluster need --sacct FILE.")
     if delimiter == "":
-        fail("--delimiter is empty: for fixed width, give ' '.", BAD_USAGE)
+        bad_usage("--delimiter is empty: for fixed width, give ' '.")
     if share and not right_size:
-        fail("--share needs --right-size.", BAD_USAGE)
+        bad_usage("--share needs --right-size.")
     if since and until and since > until:
-        fail("--since is after --until.", BAD_USAGE)
+        bad_usage("--since is after --until.")
     if html and sacct and html.resolve() == sacct.resolve():
-        fail("--html would overwrite the file of --sacct.", BAD_USAGE)
+        bad_usage("--html would overwrite the file of --sacct.")
     options = reports.Options(
         kind="failures" if failures else "sizing" if right_size else "use",
         by=_groupings(by),
@@ -103,9 +83,12 @@ def report(
     gc.set_threshold(200_000)
 
     if sacct is None:
+        from broker.daemon import StoreError, history
+
         settings = load(config)
         source = f"The pilots of {settings.broker.name}"
-        sheet = reports.of_jobs(_history(settings, options.since, options.until), options)
+        with failing_on(StoreError):
+            sheet = reports.of_jobs(history.read_jobs(settings, options.since, options.until), options)
     else:
         pricing = load(config).pricing if config != DEFAULT_CONFIG or config.exists() else None
         source = "Standard input" if str(sacct) == "-" else str(sacct)
@@ -144,7 +127,7 @@ def _groupings(by: list[str] | None) -> list[str] | None:
     )
     for name in names:
         if name not in GROUPINGS:
-            fail(f"Cannot group by {name!r}: use {', '.join(GROUPINGS)}.", BAD_USAGE)
+            bad_usage(f"Cannot group by {name!r}: use {', '.join(GROUPINGS)}.")
     return names or None
 
 
@@ -152,27 +135,8 @@ def _share(text: str) -> Decimal:
     match = re.fullmatch(r"(\d{1,3}(?:\.\d+)?) *%?", text.strip())
     # 0.95 might mean 95%, and nobody sizes pilots for under one job in a hundred.
     if match is None or not 1 < Decimal(match[1]) <= 100:
-        fail(f"--share is a percentage above 1 and up to 100, such as 95, not {text!r}.", BAD_USAGE)
+        bad_usage(f"--share is a percentage above 1 and up to 100, such as 95, not {text!r}.")
     return Decimal(match[1]) / 100
-
-
-def _history(config: "Config", since: date | None, until: date | None) -> Iterator["Job"]:
-    from broker.accounting.jobs import as_job
-    from broker.store.database import StoreError, locate
-    from broker.store.history import read_pilots
-
-    def midnight(day: date) -> float:
-        return datetime(day.year, day.month, day.day, tzinfo=UTC).timestamp()
-
-    path, now = locate(config.broker), time.time()
-    if isinstance(path, Path) and not path.exists():
-        fail(f"There is no history at {path}: the daemon has not run yet. To read Slurm's, use --sacct FILE.")
-    try:
-        for pilot in read_pilots(path, midnight(since or date.min), midnight(until or date.max) + 86400):
-            job = as_job(pilot, now)
-            yield job._replace(entry=config.renames[job.entry]) if job.entry in config.renames else job
-    except StoreError as error:
-        fail(f"The history cannot be read: {error}.")
 
 
 def _open(path: Path) -> TextIO:
@@ -180,7 +144,7 @@ def _open(path: Path) -> TextIO:
 
 
 def _with_progress(file: TextIO) -> Iterable[list[str]]:
-    """The file's lines, in blocks. A terminal is told often how far the read is, and a log rarely."""
+    """The file's lines, in blocks. Prints progress: often on a terminal, rarely in a log."""
     terminal, size, done = sys.stderr.isatty(), os.fstat(file.fileno()).st_size, 0
     pause = 0.5 if terminal else 5
     due = time.monotonic() + pause

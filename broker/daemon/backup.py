@@ -15,6 +15,7 @@ from broker.store.changes import Changes
 from broker.store.database import DATABASE_FILE, Damaged, StoreError
 from broker.store.store import Store
 from broker.store.token_log import TokenLog
+from broker.store.transfer import transfer
 
 
 def back_up(state_dir: Path, target: Path) -> Path:
@@ -30,6 +31,18 @@ def back_up(state_dir: Path, target: Path) -> Path:
         raise StoreError(f"{target.parent} does not exist, or this account cannot write to it")
     database.copy(source, target)
     return target
+
+
+def copy_state(state_dir: Path, url: str) -> tuple[Path, int]:
+    """From SQLite to PostgreSQL. Returns the file, and its number of pilots. Raises StoreError."""
+    source = state_dir / DATABASE_FILE
+    if not source.exists():
+        raise StoreError(f"There is no {source} to copy.")
+    try:
+        with locked(state_dir):
+            return source, transfer(source, url)["pilots"]
+    except StoreError as error:
+        raise StoreError(f"{source} was not copied: {error}") from None
 
 
 class Restored(NamedTuple):

@@ -42,6 +42,10 @@ class _Allowance:
         return event
 
 
+def silence_logs() -> None:
+    configure_logs(logging.CRITICAL)
+
+
 def configure_logs(level: int = logging.INFO) -> None:
     watched = sys.stderr.isatty()
     shared: list[Processor] = [

@@ -7,6 +7,7 @@ import random
 import signal
 import threading
 import time
+from typing import Any
 
 import structlog
 
@@ -25,6 +26,7 @@ from broker.engine import Broker
 from broker.engine.engine import Engine, Parts, ReloadError
 from broker.model.records import AuditRecord
 from broker.state.clock import Clock
+from broker.status.views import last_plan
 from broker.store.changes import Saved
 from broker.store.lease import SharedStore
 from broker.store.store import Store
@@ -40,15 +42,15 @@ def make_engine(config: Config, store: Store, saved: Saved, *, shadow: bool) -> 
     return Engine(config, PARTS, store, saved, Clock(), random.Random(), shadow=shadow)
 
 
-async def plan_once(config: Config) -> Engine:
-    """An engine that has listed every back end and planned, and has changed nothing."""
+async def plan_once(config: Config) -> dict[str, Any]:
+    """Lists every back end and plans, and changes nothing."""
     with scratch_store(config) as store:
         engine = make_engine(config, store, store.load(time.time()), shadow=True)
         try:
             await engine.run_once()
         finally:
             await engine.close()
-    return engine
+    return last_plan(engine)
 
 
 class Daemon:

@@ -1,13 +1,17 @@
 """The replies of `status`, `why` and `warnings`. They filter the picture and its conditions."""
 
+from collections import Counter
 from functools import lru_cache
-from typing import get_args
+from typing import Any, get_args
+
+from pydantic_core import to_jsonable_python
 
 from broker.engine import Broker, Reply
 from broker.engine.commands.base import cooperatively
 from broker.engine.commands.controls import limits_of
 from broker.engine.commands.models import Closure, Limit, Number, Override, Request
 from broker.engine.commands.selection import Selection, known_entry, select
+from broker.engine.engine import Engine
 from broker.engine.snapshot import SnapshotBuilder
 from broker.model import controls, pilots, scopes
 from broker.model.decisions import Reason
@@ -21,6 +25,8 @@ from broker.status.picture import (
     PartStatus,
     Picture,
     SourceStatus,
+    backends,
+    sources,
 )
 from broker.store import queries
 
@@ -190,6 +196,19 @@ async def why(broker: Broker, entry: str) -> Why:
         for each in explanation(await _picture_of(broker, entry), endings)
     ]
     return Why(entry=entry, findings=findings)
+
+
+def last_plan(engine: Engine) -> dict[str, Any]:
+    """The JSON of the command `plan`."""
+    decisions = []
+    for decision in (each for own in engine.decisions.values() for each in own):
+        placements: Counter[str] = Counter()
+        for place, count in decision.placements.items():
+            placements[place.sub_entry] += count
+        shown = dict(Decision.model_validate(decision))
+        decisions.append({"entry": decision.entry, **shown, "placements": dict(sorted(placements.items()))})
+    plan = {"decisions": decisions, "backends": backends(engine), "sources": sources(engine)}
+    return dict(to_jsonable_python(plan))
 
 
 async def _picture_of(broker: Broker, entry: str) -> Picture:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from broker.cli.common import BAD_USAGE, JsonOption, fail, print_json, safe, say
+from broker.cli.common import JsonOption, argument, bad_usage, fail, option, print_json, safe, say
 
 if TYPE_CHECKING:
     from broker.glideinwms.importer.convert import Imported
@@ -21,21 +21,14 @@ app.add_typer(_group, name="import")
 @_group.command()
 def glideinwms(
     files: Annotated[
-        list[Path],
-        typer.Argument(metavar="FILE...", help="XML files or folders; a main file brings its config.d."),
+        list[Path], argument("FILE...", "XML files or folders; a main file brings its config.d.")
     ],
-    output: Annotated[Path, typer.Option(metavar="DIR", help="Where broker.toml and entries.d go.")],
-    force: Annotated[bool, typer.Option("--force", help="Replace the files of an earlier import.")] = False,
-    schedd: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Send every entry to this schedd.")
-    ] = None,
-    name: Annotated[str | None, typer.Option(help="The broker's name, in place of factory_name.")] = None,
-    work_dir: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The factory's work directory.")
-    ] = None,
-    downtimes: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="By default the one in the work directory.")
-    ] = None,
+    output: Annotated[Path, option("--output DIR", "Where to write broker.toml and entries.d.")],
+    force: Annotated[bool, option("--force", "Replace the files of an earlier import.")] = False,
+    schedd: Annotated[str | None, option("--schedd NAME", "Use this schedd for every entry.")] = None,
+    name: Annotated[str | None, option("--name NAME", "The broker's name. Default: factory_name.")] = None,
+    work_dir: Annotated[Path | None, option("--work-dir DIR", "The factory's work directory.")] = None,
+    downtimes: Annotated[Path | None, option("--downtimes FILE", "Default: the work directory's.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a GlideinWMS Factory's configuration as TOML, and say what was not carried over."""
@@ -46,7 +39,7 @@ def glideinwms(
     try:
         imported = convert(files, Choices(name, schedd, work_dir, downtimes))
     except BadInput as error:
-        fail(f"{safe(error)}.", BAD_USAGE)
+        bad_usage(f"{safe(error)}.")
     if not force and (taken := [output / name for name in imported.files if (output / name).exists()]):
         fail(f"{taken[-1]} exists, so nothing was written. Give --force to replace it.")
     _check(imported)
@@ -72,10 +65,7 @@ def _check(imported: "Imported") -> None:
             load_config(Path(folder, MAIN_FILE))
         except ConfigError as error:
             problems = str(error).replace(f"{folder}/", "")
-            fail(
-                f"The XML has values that the broker cannot use, so nothing was written.\n{problems}",
-                BAD_USAGE,
-            )
+            bad_usage(f"The XML has values that the broker cannot use, so nothing was written.\n{problems}")
 
 
 def _summarize(imported: "Imported", path: Path) -> None:
