@@ -51,7 +51,7 @@ def audit(
     api: Api,
     target: Annotated[str | None, argument("TEXT", "Only scopes or paths that contain this.")] = None,
     who: Annotated[str | None, option("--who NAME", "Only what this token did.")] = None,
-    within: Annotated[str | None, option("--within DURATION", "Only the last hours or days.")] = None,
+    within: Annotated[str | None, option("--within DURATION", "Only records at most this old.")] = None,
     refused: Annotated[bool, option("--refused", "Only refused attempts.")] = False,
     limit: remote.LimitOption = 50,
     before: remote.BeforeOption = None,

@@ -26,13 +26,13 @@ class Filter:
     job: Annotated[str | None, option("--job JOB", "A job id, in the queue or at the site.")] = None
     batch: Annotated[str | None, option("--batch BATCH", "A batch's id.")] = None
     client: remote.ClientOption = None
-    state: Annotated[list[ShownState] | None, option("--state", "Only this state.", case_sensitive=False)] = (
-        None
-    )
+    state: Annotated[
+        list[ShownState] | None, option("--state", "Only pilots in this state.", case_sensitive=False)
+    ] = None
     matching: Annotated[str | None, option("--matching TEXT", "Part of a pilot's reason or message.")] = None
-    older_than: Annotated[str | None, option("--older-than DURATION", "Least time in the present state.")] = (
-        None
-    )
+    older_than: Annotated[
+        str | None, option("--older-than DURATION", "In their state at least this long.")
+    ] = None
 
 
 @app.command()
@@ -44,7 +44,7 @@ def pilots(
     ended: Annotated[bool, option("--ended", "List ended pilots instead of live ones.")] = False,
     everything: Annotated[bool, option("--all", "List both live and ended pilots.")] = False,
     outcome: Annotated[
-        list[Outcome] | None, option("--outcome", "Only this end.", case_sensitive=False)
+        list[Outcome] | None, option("--outcome", "Only pilots that ended so.", case_sensitive=False)
     ] = None,
     history: Annotated[bool, option("--history", "Show each pilot in full, with its history.")] = False,
     limit: remote.LimitOption = 100,

@@ -22,7 +22,7 @@ def status(
     where: Where,
     parts: Annotated[bool, option("--parts", "Also count each sub-entry and client.")] = False,
 ) -> None:
-    """Show each entry's pilots, and what is wrong, and what operators have set."""
+    """Show pilots by entry, warnings, and what operators have set."""
     parts = parts or any(where.query.values())
     api.show(api.get("/status", where.query), lambda reply: _status(api, reply, parts))
 

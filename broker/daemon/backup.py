@@ -1,4 +1,4 @@
-"""Copies the database out while the daemon runs, and back in while it does not."""
+"""Backs up, restores and copies the database."""
 
 import os
 import tempfile
@@ -19,7 +19,7 @@ from broker.store.transfer import transfer
 
 
 def back_up(state_dir: Path, target: Path) -> Path:
-    """Into a folder, under a name that has the time in it. Raises StoreError."""
+    """If the target is a folder, the file is named after the time. Raises StoreError."""
     source = state_dir / DATABASE_FILE
     if not source.exists():
         raise StoreError(f"there is no {source}: the daemon has not run on this configuration")
@@ -48,7 +48,7 @@ def copy_state(state_dir: Path, url: str) -> tuple[Path, int]:
 class Restored(NamedTuple):
     replaced: Path | None  # Where the replaced database went.
     revoked: list[str]  # Tokens of the backup that have been revoked since.
-    unknown: list[str]  # Those that may have been. Neither kind is restored.
+    unknown: list[str]  # Tokens that may have been revoked. Neither kind is restored.
 
 
 def restore(state_dir: Path, source: Path) -> Restored:

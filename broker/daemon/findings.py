@@ -31,7 +31,7 @@ _WORDS = {"scitoken": "token", "proxy": "proxy"}
 
 
 async def findings(config: Config) -> list[Finding]:
-    """For the account that calls. Disabled entries and sub-entries are left out."""
+    """Checks as the calling account. Disabled entries and sub-entries are left out."""
     found = [_state_dir(config.broker.state_dir), *_service_files(config)]
     if config.broker.database:
         found.append(_database(config.broker.database.get_secret_value()))
@@ -52,19 +52,19 @@ async def findings(config: Config) -> list[Finding]:
     found += [_credential(*each) for each in secrets]
     tries = (_backend(config, name, list(batches[name].values()), alike) for name in config.backends)
     found += [finding for own in await asyncio.gather(*tries) for finding in own]
-    _leave_no_folder(config.broker.state_dir)
+    _remove_own_folders(config.broker.state_dir)
     return found
 
 
-def _leave_no_folder(state_dir: Path) -> None:
-    """A back end may have made one, and the daemon could not write to a folder of root's."""
-    for path in state_dir.glob("*") if _is_anothers(state_dir) else ():
+def _remove_own_folders(state_dir: Path) -> None:
+    """A back end may have made a folder during the check. If it is root's, the daemon cannot use it."""
+    for path in state_dir.glob("*") if _belongs_to_another_user(state_dir) else ():
         with suppress(OSError):
             if path.lstat().st_uid == os.geteuid():
                 path.rmdir()
 
 
-def _is_anothers(state_dir: Path) -> bool:
+def _belongs_to_another_user(state_dir: Path) -> bool:
     return os.access(state_dir, os.R_OK) and state_dir.stat().st_uid not in (0, os.geteuid())
 
 
@@ -76,8 +76,8 @@ async def _backend(
     try:
         await backend.list(everything=True)
         found.append(Finding(f"{subject}: listing"))
-        for told in await backend.diagnose(batches):
-            each = _compared(config, told, alike) if isinstance(told, SiteLimit) else told
+        for result in await backend.diagnose(batches):
+            each = _compared(config, result, alike) if isinstance(result, SiteLimit) else result
             found.append(Finding(f"{subject}: {each.subject}", each.problem, each.fix))
     except Exception as error:  # A plug-in can fail in any way.
         problem = str(error) if isinstance(error, BackendError) else f"{type(error).__name__}: {error}"
@@ -89,7 +89,7 @@ async def _backend(
 
 
 def _compared(config: Config, limit: SiteLimit, alike: Mapping[Place, Sequence[Place]]) -> Finding:
-    """Fills the places one after another, as far as each `max_total` allows. Every entry has one."""
+    """Whether all `max_total` limits together keep the pilots within a site's limit."""
     used: Counter[str] = Counter()
     entries: Counter[str] = Counter()
     for place in (place for sample in limit.places for place in alike[sample]):
@@ -114,7 +114,7 @@ def _state_dir(path: Path) -> Finding:
     if not os.access(nearest, os.W_OK | os.X_OK):
         fix = f"as root: install -d -m 700 -o {_user()} {path}; or check as the daemon's account"
         return Finding(subject, f"{_user()} cannot write to {nearest}", fix)
-    if _is_anothers(path):
+    if _belongs_to_another_user(path):
         return Finding(subject, fix=f"these results hold for {_user()}: check as that folder's owner too")
     return Finding(subject)
 

@@ -1,4 +1,4 @@
-"""One line for each action, on standard error: JSON, unless a person is watching."""
+"""One line for each action, on standard error: JSON, unless that is a terminal."""
 
 import logging
 import sys
@@ -11,7 +11,7 @@ from structlog.typing import EventDict, Processor
 
 MUTED = ContextVar("muted", default=False)
 LINES_AN_HOUR = 1000
-_AT_A_CALLERS_PACE = ("request expired", "request is held back", "a call to the API failed")
+_CAUSED_BY_CALLERS = ("request expired", "request is held back", "a call to the API failed")
 
 
 def _unless_muted(logger: object, level: str, event: EventDict) -> EventDict:
@@ -20,7 +20,7 @@ def _unless_muted(logger: object, level: str, event: EventDict) -> EventDict:
     return event
 
 
-class _Allowance:
+class _RateLimit:
     """Bounds the lines that callers of the API can cause at will, for each kind of line and each client."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class _Allowance:
         self._lines: Counter[tuple[str, str | None]] = Counter()
 
     def __call__(self, logger: object, level: str, event: EventDict) -> EventDict:
-        if event["event"] not in _AT_A_CALLERS_PACE:
+        if event["event"] not in _CAUSED_BY_CALLERS:
             return event
         if (hour := time.monotonic() // 3600) != self._hour:
             self._hour = hour
@@ -47,10 +47,10 @@ def silence_logs() -> None:
 
 
 def configure_logs(level: int = logging.INFO) -> None:
-    watched = sys.stderr.isatty()
+    terminal = sys.stderr.isatty()
     shared: list[Processor] = [
         structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(fmt="%H:%M:%S" if watched else "iso", utc=not watched),
+        structlog.processors.TimeStamper(fmt="%H:%M:%S" if terminal else "iso", utc=not terminal),
         # Plain tracebacks: the richer kinds print local variables, which may be secrets.
         structlog.processors.format_exc_info,
     ]
@@ -61,9 +61,9 @@ def configure_logs(level: int = logging.INFO) -> None:
         repr_native_str=True,
         exception_formatter=structlog.dev.plain_traceback,
     )
-    renderer: Processor = console if watched else structlog.processors.JSONRenderer(default=str)
+    renderer: Processor = console if terminal else structlog.processors.JSONRenderer(default=str)
     structlog.configure(
-        processors=[_unless_muted, _Allowance(), *shared, renderer],
+        processors=[_unless_muted, _RateLimit(), *shared, renderer],
         wrapper_class=structlog.make_filtering_bound_logger(level),
         logger_factory=structlog.WriteLoggerFactory(sys.stderr),
     )

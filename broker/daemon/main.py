@@ -1,4 +1,4 @@
-"""The daemon's life, from its lock to its last signal."""
+"""Starts, reloads and stops the daemon."""
 
 import asyncio
 import itertools
@@ -21,7 +21,7 @@ from broker.daemon.sampler import keep_sampling
 from broker.daemon.standby import LeaderElection
 from broker.daemon.state import keep_watching, own_store, scratch_store
 from broker.daemon.systemd import Systemd
-from broker.daemon.tasks import race
+from broker.daemon.tasks import race, running
 from broker.engine import Broker
 from broker.engine.engine import Engine, Parts, ReloadError
 from broker.model.records import AuditRecord
@@ -54,7 +54,7 @@ async def plan_once(config: Config) -> dict[str, Any]:
 
 
 class Daemon:
-    """With SQLite it has one engine for life. With a standby, each term and each look has its own."""
+    """With SQLite it keeps one engine. With PostgreSQL, each takeover and each refresh makes a new one."""
 
     def __init__(self, config: Config, systemd: Systemd) -> None:
         self.config = config
@@ -68,7 +68,7 @@ class Daemon:
     def engine(self) -> Engine:
         return self.broker.engine
 
-    async def begin(self, store: Store, *, shadow: bool, standby: bool) -> None:
+    async def start(self, store: Store, *, shadow: bool, standby: bool) -> None:
         engine = make_engine(self.config, store, store.load(time.time()), shadow=shadow or standby)
         engine.standby = standby
         self.broker = await Broker.open(engine, self.reload)
@@ -79,13 +79,8 @@ class Daemon:
         work = [keep_sampling(engine)]
         if not engine.shadow:
             work += [export(engine.ledger.journal.store, lambda: engine.config), keep_pruning(engine)]
-        others = [asyncio.create_task(each) for each in work]
-        try:
+        async with running(*work):
             await engine.run()
-        finally:
-            for task in others:
-                task.cancel()
-            await asyncio.gather(*others, return_exceptions=True)
 
     async def take_over(self, store: Store, holder: str) -> None:
         """Act as the leader. Raises StoreError."""
@@ -97,8 +92,8 @@ class Daemon:
             self.broker = await Broker.open(engine, self.reload)
         await self.act()
 
-    async def look(self, store: Store) -> None:
-        """Serve the state and the queues as they are now. Raises StoreError."""
+    async def refresh(self, store: Store) -> None:
+        """As a standby, read the state and the queues again. Raises StoreError."""
         saved = await asyncio.to_thread(store.load, time.time())
         engine = unused = make_engine(self.config, store, saved, shadow=True)
         engine.standby = True
@@ -116,9 +111,9 @@ class Daemon:
             new = await asyncio.to_thread(parts.load_config, self.config.path)
             async with self._configuring:
                 old = self.config
-                if number < self._applied_reload:  # One that began later has read a newer file.
+                if number < self._applied_reload:  # A later reload has read a newer file.
                     return old, {}
-                _check_successor(old, new, force=force, shadow=self.engine.shadow)
+                _check_new_config(old, new, force=force, shadow=self.engine.shadow)
                 differences = await asyncio.to_thread(changes, old, new)
                 if dry_run or self.engine.standby:
                     self.engine.check_reload(new)
@@ -148,19 +143,19 @@ class Daemon:
             self._systemd.tell("READY=1", f"STATUS={status}")
 
 
-def _check_successor(old: Config, new: Config, *, force: bool, shadow: bool) -> None:
+def _check_new_config(old: Config, new: Config, *, force: bool, shadow: bool) -> None:
     if not force and (lost := lost_files(old, new)):
-        way_out = "restart this daemon" if shadow else "run `pilot-broker reload --force`"
+        fix = "restart this daemon" if shadow else "run `pilot-broker reload --force`"
         raise ReloadError(
             f"emptied or gone: {', '.join(map(str, lost))}. What was defined there would be dropped. "
-            f"Put it back, or if that is meant, {way_out}"
+            f"Put it back, or if that is meant, {fix}"
         )
     if new.api != old.api:
         raise ReloadError("[api] cannot change while the daemon runs; restart it")
 
 
 def _stop(stop: asyncio.Event) -> None:
-    """A database that hangs must not hold up the exit, which is as safe as any crash."""
+    """Exits soon even if the database hangs. That is safe, as any crash is."""
     stop.set()
     timer = threading.Timer(_SECONDS_TO_STOP, os._exit, [0])
     timer.daemon = True
@@ -178,7 +173,7 @@ async def run(config: Config, *, shadow: bool) -> None:
     with scratch_store(config) if shadow else own_store(config) as store:
         daemon = Daemon(config, systemd)
         election = LeaderElection(daemon, store) if isinstance(store, SharedStore) and not shadow else None
-        await daemon.begin(store, shadow=shadow, standby=election is not None)
+        await daemon.start(store, shadow=shadow, standby=election is not None)
         async with serve(config.api, lambda: daemon.broker) as url:
             log.info("started", name=config.broker.name, api=url, shadow=shadow, entries=len(config.entries))
             systemd.tell("READY=1", "STATUS=running")

@@ -39,7 +39,7 @@ async def prune(engine: Engine) -> None:
     expiry = Expiry(now, config.broker.retention, config.export.destination if config.export else None)
     ledger.budgets.fold_old_days(now)
     ledger.credentials.forget_unused(now)
-    # Idle pilots whose client was never seen to ask would pass for adopted, and stay.
+    # Without a record of their request, idle pilots would count as adopted and never be removed.
     ledger.demand.forget_unseen(expiry.cutoff, keep=ledger.pilots.has_pilots)
     ledger.journal.note("clock", "proven", ledger.clock.handed_on())
     await ledger.journal.flush()
@@ -63,7 +63,7 @@ async def prune(engine: Engine) -> None:
 
 
 def _remove_scripts(engine: Engine, cutoff: float) -> None:
-    """Each submission touches its script. This runs in the event loop, so that none comes between."""
+    """Each submission touches its script. This runs in the event loop, so no submission comes between."""
     oldest = min((pilot.submitted for pilot in engine.ledger.pilots.by_id.values()), default=cutoff)
     # A day's margin, as an adopted pilot's time of submission is by its queue's clock.
     for path in _untouched(engine.config.broker.state_dir / "glideins", min(cutoff, oldest) - 86400):
@@ -82,4 +82,4 @@ def _untouched(folder: Path, since: float) -> list[Path]:
 def _remove_logs(logs: Path, batch_ids: Iterable[str]) -> None:
     for batch in batch_ids:
         if "/" not in batch and batch != "..":  # An adopted pilot's batch is whatever its tag says.
-            shutil.rmtree(logs / batch, ignore_errors=True)  # What stays is a stray at the next pass.
+            shutil.rmtree(logs / batch, ignore_errors=True)  # The next pass tries again.

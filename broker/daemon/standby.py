@@ -1,4 +1,4 @@
-"""Leading and standing by in turn, for daemons that share a PostgreSQL database."""
+"""Leader election among daemons that share a PostgreSQL database."""
 
 import asyncio
 import socket
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
-_PAUSE = 1  # Between renewals, and between a standby's looks at the lease.
+_PAUSE = 1  # Seconds between attempts to renew or take the lease.
 
 
 class LeaderElection:
@@ -27,7 +27,7 @@ class LeaderElection:
         self._store = store
         settings = daemon.config.broker
         self._broker = settings.name
-        # Whoever holds this folder's lock knows that its earlier holders are dead.
+        # The folder's lock proves that earlier daemons with this name are dead.
         self._holder = f"{socket.gethostname()}:{settings.state_dir.resolve()}"
         self._epoch = 0
 
@@ -49,11 +49,11 @@ class LeaderElection:
             with closing(LeaderStore(self._store.engine, self._epoch)) as store, suppress(StoreError):
                 await race(self._lead(store), self._keep_lease(store))
         finally:
-            # The term's engine answers the API until the next one is made.
+            # The former leader's engine answers the API until a refresh.
             self._daemon.engine.standby, self._daemon.engine.ledger.journal.store = True, self._store
 
     async def _campaign(self) -> None:
-        said: object = None
+        logged: object = None
         while True:
             try:
                 await asyncio.to_thread(self._store.report_stopped, self._holder)
@@ -61,23 +61,23 @@ class LeaderElection:
                 if epoch is not None:
                     self._epoch = epoch
                     return
-                if leader and said != leader:
-                    log.info("standing by", leader=(said := leader))
+                if leader and logged != leader:
+                    log.info("standing by", leader=(logged := leader))
                 self._daemon.engine.leader = leader
             except StoreError as error:
-                if said != str(error):
-                    log.error("the lease cannot be read", error=(said := str(error)))
+                if logged != str(error):
+                    log.error("the lease cannot be read", error=(logged := str(error)))
                 self._daemon.engine.leader, self._daemon.engine.ledger.journal.error = None, str(error)
             await asyncio.sleep(_PAUSE)
 
     async def _follow(self) -> None:
-        """What a standby serves is what `plan` would see, made anew each interval."""
+        """A standby serves what `plan` would see, refreshed each interval."""
         MUTED.set(True)  # The leader's log has it all.
         await asyncio.sleep(_PAUSE / 2)  # The campaign may be won at once.
         while True:
             began = time.monotonic()
             try:
-                await self._daemon.look(self._store)
+                await self._daemon.refresh(self._store)
             except StoreError as error:
                 self._report_stale(str(error))
             await asyncio.sleep(max(self._daemon.config.broker.interval, 4 * (time.monotonic() - began)))

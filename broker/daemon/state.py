@@ -1,4 +1,4 @@
-"""Opens the state: for the one daemon that acts on it, or as a copy for those that only look."""
+"""Opens the state: for the one daemon that acts on it, or as a copy for `plan` and a shadow."""
 
 import asyncio
 import fcntl
@@ -43,7 +43,7 @@ def locked(state_dir: Path) -> Iterator[os.stat_result]:
 
 @contextmanager
 def own_store(config: Config) -> Iterator[Store]:
-    """In PostgreSQL, a SharedStore: writing to it takes the lease."""
+    """With PostgreSQL it is a SharedStore, which only the lease's holder may write."""
     location = database.locate(config.broker)
     with locked(config.broker.state_dir) as folder:
         if not isinstance(location, Path):
@@ -68,10 +68,10 @@ def own_store(config: Config) -> Iterator[Store]:
                     store.finish()
                 except StoreError as error:
                     if store.lost:
-                        raise StoreError(f"{error}. {_put_back(store, folder)}") from None
+                        raise StoreError(f"{error}. {_rescue(store, folder)}") from None
 
 
-def _put_back(store: WatchedStore, locked_folder: os.stat_result) -> str:
+def _rescue(store: WatchedStore, locked_folder: os.stat_result) -> str:
     """Write a lost database anew from what the daemon holds. Returns what to tell the operator."""
     state_dir, rescued = store.path.parent, Path(f"{store.path}.rescued-{database.stamp()}")
     try:
@@ -83,7 +83,7 @@ def _put_back(store: WatchedStore, locked_folder: os.stat_result) -> str:
     saved = "All of it was saved" if whole else "History may be lost, but settings and spending were saved"
     try:
         # A folder that was made anew is not the one that this daemon has locked.
-        with nullcontext() if _still_is(state_dir, locked_folder) else locked(state_dir):
+        with nullcontext() if _is_same_folder(state_dir, locked_folder) else locked(state_dir):
             replaced = database.put_in_place(rescued, store.path)
     except (StoreError, OSError) as error:
         return f"{saved} as {rescued}, but {error}. Stop any daemon there, and `restore` that file"
@@ -94,7 +94,7 @@ def _put_back(store: WatchedStore, locked_folder: os.stat_result) -> str:
     )
 
 
-def _still_is(folder: Path, before: os.stat_result) -> bool:
+def _is_same_folder(folder: Path, before: os.stat_result) -> bool:
     try:
         return os.path.samestat(folder.stat(), before)
     except (FileNotFoundError, NotADirectoryError):
@@ -104,7 +104,7 @@ def _still_is(folder: Path, before: os.stat_result) -> bool:
 async def keep_watching(state_dir: Path, store: Store) -> None:
     """Raises StoreError once a restart, or a second daemon, would open another state than this one."""
     folder = state_dir.stat()
-    while await asyncio.to_thread(_still_is, state_dir, folder):
+    while await asyncio.to_thread(_is_same_folder, state_dir, folder):
         if isinstance(store, WatchedStore):
             await store.check()
         await asyncio.sleep(_WATCH_EVERY)
@@ -113,7 +113,7 @@ async def keep_watching(state_dir: Path, store: Store) -> None:
 
 @contextmanager
 def scratch_store(config: Config) -> Iterator[Store]:
-    """The engine works on it as on the real one, and the real one is only read."""
+    """A store for an engine that must not change the real database."""
     real = database.locate(config.broker)
     if not isinstance(real, Path):
         with closing(SharedStore(database.connect(real))) as shared:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 
 class Systemd:
-    """Does nothing outside systemd. Its variables are taken away, so that no child speaks for the daemon."""
+    """Does nothing outside systemd. Unsets the variables, so that no child process can notify."""
 
     def __init__(self) -> None:
         address = os.environ.pop("NOTIFY_SOCKET", "")
@@ -21,7 +21,7 @@ class Systemd:
                 channel.sendto("\n".join(line.replace("\n", " ") for line in lines).encode(), self._address)
 
     async def feed_watchdog(self) -> None:
-        """Proves that the event loop runs. A sick back end is no reason for a restart."""
+        """Proves that the event loop runs. A failing back end is no reason for a restart."""
         while True:
             self.tell("WATCHDOG=1")
             await asyncio.sleep(self._watchdog_seconds / 4 or 3600)

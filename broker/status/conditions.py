@@ -1,7 +1,7 @@
 """All that can be wrong with the broker, or worth telling about an entry. Each condition is one function.
 
-A `@_fault` appears in the warnings, and in `why` for the entries that it affects. A `@_note` appears only
-in `why`, so it is computed for one entry at a time. `why` keeps the order of this file.
+A fault is something wrong: it is among the warnings, and `why` gives it for the entries that it affects.
+A note only explains, so it is computed for one entry, by `why`. `why` keeps the order of this file.
 """
 
 from collections import Counter, defaultdict
@@ -44,7 +44,7 @@ class Condition:
     scope: str  # A Scope; or the name of a source, a file, or "database".
     text: str
     client: str | None = None
-    entries: Sequence[str] = ()  # Those that a fault affects. Empty if they cannot be named.
+    entries: Sequence[str] = ()  # Those affected, if the scope does not tell.
     count: int = 0  # Of the clients or pilots affected, for a metric.
     details: Sequence["Condition"] | None = None  # If given, `why` shows these in its place.
 
@@ -57,6 +57,11 @@ _FOR_WHY: list[Callable[[Picture], Found]] = []
 def _fault(find: Callable[[Picture], Found]) -> None:
     _FAULTS.append(find)
     _FOR_WHY.append(lambda picture: _at_entry(find(picture), picture.entries[0]))
+
+
+def _warning_only(find: Callable[[Picture], Found]) -> None:
+    """A fault that `why` already gives through a decision or a note."""
+    _FAULTS.append(find)
 
 
 def _note(find: Callable[[EntryPicture], Found]) -> None:
@@ -81,9 +86,8 @@ def _at_entry(found: Found, entry: EntryPicture) -> Found:
     for fault in found:
         scope = fault.scope if isinstance(fault.scope, Scope) else entry.scope
         if scope in entry.scopes and (not fault.entries or entry.name in fault.entries):
-            yield from (
-                replace(each, scope=scope) for each in ([fault] if fault.details is None else fault.details)
-            )
+            shown = [fault] if fault.details is None else fault.details
+            yield from (replace(each, scope=scope) for each in shown)
 
 
 def _obstacle_if(holds_back: bool) -> Level:
@@ -117,10 +121,10 @@ def _no_request(entry: EntryPicture) -> Found:
         yield Condition("obstacle", "no_request", entry.scope, "no request, and none has ever been seen")
 
 
-@_fault
+@_warning_only
 def _database(picture: Picture) -> Found:
     if error := picture.database.error:
-        yield Condition("error", "database", "database", f"nothing is submitted: {error}", details=())
+        yield Condition("error", "database", "database", f"nothing is submitted: {error}")
 
 
 @_fault
@@ -153,34 +157,25 @@ def _closed(entry: EntryPicture) -> Found:
 @_fault
 def _backends(picture: Picture) -> Found:
     for name, backend in picture.backends.items():
-        if backend.ok:
-            continue
-        scope, error = scopes.backend(name), backend.error
-        entries = picture.entries_under(scope)
-        if error:
-            fault = Condition("error", "backend", scope, error, entries=entries)
-            yield _reworded(fault, "unlisted", f"{name} cannot be listed: {error}")
-        else:
-            yield Condition(
-                "warning", "backend", scope, "it has not been listed yet", entries=entries, details=()
-            )
+        if backend.error:
+            fault = Condition("error", "backend", scopes.backend(name), backend.error)
+            yield _reworded(fault, "unlisted", f"{name} cannot be listed: {backend.error}")
+        elif not backend.ok:
+            text = "it has not been listed yet"
+            yield Condition("warning", "backend", scopes.backend(name), text, details=())
 
 
-@_fault
+@_warning_only
 def _budgets(picture: Picture) -> Found:
     exhausted = picture.scopes_limited_by("budget") if picture.budgets else ()
     for budget in picture.budgets:
-        if budget.scope in exhausted:
-            level: Level = "error"
-            text = "its budget holds back pilots"
-        elif budget.runs_out is not None and budget.runs_out < (budget.renews or picture.now + _BUDGET_AHEAD):
-            day = format_time(budget.runs_out).partition(" ")[0]
-            level, text = "forecast", f"at this pace its budget runs out on {day}"
-        else:
-            continue
-        text += f": {round(budget.used or 0, 2):,} of {budget.limit or 0:,} {budget.unit} are used"
         scope = Scope.parse(budget.scope)
-        yield Condition(level, "budget", scope, text, entries=picture.entries_under(scope), details=())
+        used = f"{round(budget.used or 0, 2):,} of {budget.limit or 0:,} {budget.unit} are used"
+        if budget.scope in exhausted:
+            yield Condition("error", "budget", scope, f"its budget holds back pilots: {used}")
+        elif budget.runs_out is not None and budget.runs_out < (budget.renews or picture.now + _BUDGET_AHEAD):
+            text = f"at this pace its budget runs out on {format_time(budget.runs_out).split()[0]}: {used}"
+            yield Condition("forecast", "budget", scope, text)
 
 
 @_fault
@@ -197,7 +192,7 @@ def _backoffs(picture: Picture) -> Found:
             text = f"{each.sub_entry} {how}, because {each.reason}"
             details.append(Condition("error", "backoff", scope, text, each.client))
         text = f"backed off for {', '.join(each.client for each in own)}, because {own[0].reason}"
-        yield Condition("error", "backoff", scope, text, None, [own[0].entry], len(own), details)
+        yield Condition("error", "backoff", scope, text, count=len(own), details=details)
 
 
 @_fault
@@ -211,27 +206,23 @@ def _credentials(picture: Picture) -> Found:
             yield _reworded(fault, "credential", f"{each.file} expires at {format_time(each.expires)}")
 
 
-@_fault
+@_warning_only
 def _held(picture: Picture) -> Found:
-    """`why` counts held pilots in `_not_running`."""
-    full = picture.scopes_limited_by("max_held")
+    full, live = picture.scopes_limited_by("max_held"), picture.engine.ledger.pilots
     for entry in picture.entries:
-        live = picture.engine.ledger.pilots
         if held := live.counts(entry.scope).held:
             pilots = (pilot for place in live.places(entry.name) for pilot in live.at(place, State.HELD))
             [(reason, _)] = Counter(pilot.reason for pilot in pilots).most_common(1)
-            stops = not full.isdisjoint(entry.scopes)
-            text = (
-                f"{held} held" + (", and max_held is reached" if stops else "") + (reason and f": {reason}")
-            )
-            yield Condition(
-                "error" if stops else "warning", "held", entry.scope, text, None, [entry.name], held, ()
-            )
+            reason = reason and f": {reason}"
+            if full.isdisjoint(entry.scopes):
+                yield Condition("warning", "held", entry.scope, f"{held} held{reason}")
+            else:
+                yield Condition("error", "held", entry.scope, f"{held} held, and max_held is reached{reason}")
 
 
-@_fault
+@_warning_only
 def _stalls(picture: Picture) -> Found:
-    """One for each sub-entry. `why` counts stalled pilots in `_not_running`."""
+    """One for each sub-entry."""
     for entry in (each for each in picture.entries if each.stalled):
         waiting: dict[str, dict[str, int]] = defaultdict(dict)
         for key in filter(entry.wants_pilots, entry.stalled):
@@ -240,7 +231,7 @@ def _stalls(picture: Picture) -> Found:
         for sub_entry, by_client in waiting.items():
             scope, idle = scopes.sub_entry(entry.name, sub_entry), sum(by_client.values())
             text = f"stalled for {', '.join(by_client)}: {idle} idle, and none has started in {after}"
-            yield Condition("warning", "stall", scope, text, None, [entry.name], idle, ())
+            yield Condition("warning", "stall", scope, text, count=idle)
 
 
 @_note
@@ -248,9 +239,8 @@ def _smaller_batches(entry: EntryPicture) -> Found:
     for place, refusal in entry.engine.ledger.batch_sizes.recent().items():
         if place.entry == entry.name:
             text = f"{place.sub_entry} gets smaller batches, as it refused {refusal.pilots}: {refusal.reason}"
-            yield Condition(
-                "info", "refused", scopes.sub_entry(entry.name, place.sub_entry), text, place.client
-            )
+            scope = scopes.sub_entry(entry.name, place.sub_entry)
+            yield Condition("info", "refused", scope, text, place.client)
 
 
 @_note
@@ -266,13 +256,10 @@ def _not_running(entry: EntryPicture) -> Found:
         code = "waiting" if state in (State.IDLE, State.IN_DOUBT) else state.value
         if state is State.IDLE and HealthKey(entry.name, sub_entry, client) in entry.stalled:
             code, text = "stalled", f"{text}, and none has started there lately"
-        reasons = _listed(
-            Counter(p.reason or (p.native_state if state is State.UNKNOWN else "") for p in pilots)
-        )
-        level = _obstacle_if(
-            code not in ("waiting", "leaving") or (state is State.IN_DOUBT and bool(reasons))
-        )
-        yield Condition(level, code, scopes.sub_entry(entry.name, sub_entry), text + reasons, client)
+        reasons = Counter(p.reason or (p.native_state if state is State.UNKNOWN else "") for p in pilots)
+        normal = code in ("waiting", "leaving") and not (state is State.IN_DOUBT and any(reasons))
+        scope = scopes.sub_entry(entry.name, sub_entry)
+        yield Condition(_obstacle_if(not normal), code, scope, text + _listed(reasons), client)
 
 
 @_note

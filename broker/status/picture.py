@@ -152,7 +152,9 @@ class Picture:
     def includes(self, scope: Scope) -> bool:
         return self.scopes is None or scope in self.scopes
 
-    def entries_under(self, scope: Scope) -> list[str]:
+    def entries_under(self, scope: str) -> list[str]:
+        if not isinstance(scope, Scope):
+            return []
         return [scope.entry] if scope.entry else [each.name for each in self.entries if scope in each.scopes]
 
     def scopes_limited_by(self, code: str) -> set[Scope]:

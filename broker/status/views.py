@@ -176,14 +176,15 @@ async def entry_detail(broker: Broker, entry: str) -> EntryDetail:
 
 async def warnings(broker: Broker) -> Warnings:
     """What is wrong now, and at which entries. Limits and closures are intended, so they are not listed."""
-    found = [
-        Fault(level=each.level, code=each.code, where=each.scope, text=each.text, entries=each.entries)
-        async for each in cooperatively(await faults(await Picture.take(broker)))
-    ]
+    picture, found = await Picture.take(broker), []
+    async for each in cooperatively(await faults(picture)):
+        entries = each.entries or picture.entries_under(each.scope)
+        found.append(
+            Fault(level=each.level, code=each.code, where=each.scope, text=each.text, entries=entries)
+        )
     levels, codes = get_args(FaultLevel), get_args(FaultCode)
-    return Warnings(
-        warnings=sorted(found, key=lambda each: (levels.index(each.level), codes.index(each.code)))
-    )
+    found.sort(key=lambda each: (levels.index(each.level), codes.index(each.code)))
+    return Warnings(warnings=found)
 
 
 async def why(broker: Broker, entry: str) -> Why:

@@ -1,6 +1,6 @@
 """Bounds the API's connections in number, time and size.
 
-aiohttp accepts without limit, and does not see a connection before its TLS handshake is over.
+aiohttp accepts without limit, and does not see a connection before the TLS handshake is over.
 """
 
 import asyncio
@@ -24,8 +24,8 @@ _SECONDS_TO_RECEIVE = 60
 _LARGEST_HEAD = LONGEST_URL + 32 * 1024
 _LARGEST_REST = LARGEST_BODY + 256 * 1024  # With the lengths of its chunks.
 _LONGEST_HEADER = 8190
-_GRACE = 0.5  # No caller is dropped for another before it has had this long.
-_BACKLOG = 4096  # These wait in the kernel, and cost the daemon no descriptor.
+_GRACE = 0.5  # Seconds before a slow caller may be dropped for a new one.
+_BACKLOG = 4096  # Connections that wait in the kernel cost the daemon no descriptor.
 
 
 def _now() -> float:
@@ -33,12 +33,12 @@ def _now() -> float:
 
 
 def free_frames(error: BaseException) -> None:
-    """aiohttp's frames and their error form a cycle, which keeps what was read until the rare collection."""
+    """aiohttp's frames and their error form a cycle, which would keep the data read until a collection."""
     traceback.clear_frames(error.__traceback__)
 
 
 class Connection(web.RequestHandler):
-    """Carries one call, so that none is kept idle or piles up calls whose answers it does not read."""
+    """Carries one call, so that no caller keeps it idle or piles up answers without reading them."""
 
     def __init__(self, server: web.Server) -> None:
         super().__init__(
@@ -49,10 +49,10 @@ class Connection(web.RequestHandler):
             max_line_size=LONGEST_URL,
             max_field_size=_LONGEST_HEADER,
         )
-        self.waiting_since: float | None = None  # For the caller; None while its route works.
+        self.waiting_since: float | None = None  # For the caller; None while the route works.
         self._deadline = asyncio.timeout(SECONDS_TO_SEND)
-        self._room = _LARGEST_HEAD  # How many more bytes aiohttp may be given.
-        self._held_back: bytes | None = b""  # None once the rest is let in.
+        self._allowed_bytes = _LARGEST_HEAD  # That aiohttp may still be given.
+        self._held_back: bytes | None = b""  # None once the body may be read.
         self._closed = asyncio.Event()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -80,7 +80,7 @@ class Connection(web.RequestHandler):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Meanwhile it is the caller that waits, and it is not dropped."""
+        """While the route works, the connection is not dropped."""
         self.waiting_since = None
         self._idle.clear()
         self.set_deadline(None)
@@ -92,18 +92,18 @@ class Connection(web.RequestHandler):
             self.set_deadline(_SECONDS_TO_RECEIVE)
 
     def data_received(self, data: bytes) -> None:
-        allowed, beyond = data[: self._room], data[self._room :]
-        self._room -= len(allowed)
+        allowed, beyond = data[: self._allowed_bytes], data[self._allowed_bytes :]
+        self._allowed_bytes -= len(allowed)
         super().data_received(allowed)
         if beyond and self._held_back is not None and self.transport:
             self._held_back += beyond
             self.transport.pause_reading()
 
-    def read_on(self) -> None:
-        """Until now, what follows the head was left with the kernel. More than a body is discarded."""
+    def read_body(self) -> None:
+        """Accept what follows the headers, which was left with the kernel. Any excess is discarded."""
         held_back, self._held_back = self._held_back, None
         if held_back is not None and self.transport:
-            self._room += _LARGEST_REST
+            self._allowed_bytes += _LARGEST_REST
             if held_back:
                 self.transport.resume_reading()
                 self.data_received(held_back)
@@ -153,7 +153,7 @@ class _Acceptor:
             task.add_done_callback(self.open.pop)
 
     def _drop_slowest(self) -> None:
-        """Silent connections make way, so they cannot keep an operator or a health probe out."""
+        """So that silent connections cannot keep an operator or a health probe out."""
         latest = _now() - _GRACE
         slow = [each for each in self.open.values() if (each.waiting_since or latest) < latest]
         if slow:

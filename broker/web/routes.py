@@ -13,6 +13,7 @@ from broker.status import metrics, samples, views
 from broker.web import dashboard
 
 API = "/api/v1"
+Handler = Callable[..., Awaitable[Any]]
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Route:
     method: str
     path: str
     role: Role | None  # The least that a caller needs; None lets anyone in.
-    handler: Callable[..., Awaitable[Any]]
+    handler: Handler
     private: bool = False  # A read that may show a secret.
 
     @property
@@ -63,6 +64,11 @@ async def _metrics(broker: Broker) -> web.Response:
     return web.Response(body=await metrics.exposition(broker), headers=headers)
 
 
+def _api(line: str, role: Role | None, handler: Handler, private: bool = False) -> Route:
+    method, path = line.split()
+    return Route(method, API + path, role, handler, private)
+
+
 _SCOPES = (
     "entries/{entry}",
     "entries/{entry}/sub_entries/{sub_entry}",
@@ -78,36 +84,36 @@ ROUTES = [
     Route("GET", "/", None, dashboard.get_file),
     Route("GET", "/static/{file}", None, dashboard.get_file),
     Route("GET", "/metrics", Role.READER, _metrics),
-    Route("GET", f"{API}/warnings", Role.READER, views.warnings),
-    Route("GET", f"{API}/entries/{{entry}}/samples", Role.READER, samples.samples),
-    Route("GET", f"{API}/status", Role.READER, views.status),
-    Route("GET", f"{API}/entries/{{entry}}", Role.READER, views.entry_detail),
-    Route("GET", f"{API}/entries/{{entry}}/why", Role.READER, views.why),
-    Route("POST", f"{API}/entries/{{entry}}/probe", Role.OPERATOR, Broker.probe),
-    *(Route("GET", f"{API}/{scope}/limits", Role.READER, Broker.limits) for scope in _SCOPES),
-    *(Route("PATCH", f"{API}/{scope}/limits", Role.OPERATOR, Broker.set_limits) for scope in _SCOPES),
-    *(Route("DELETE", f"{API}/{scope}/limits", Role.OPERATOR, Broker.reset_limits) for scope in _SCOPES),
-    Route("GET", f"{API}/limits", Role.READER, Broker.selected_limits),
-    Route("PATCH", f"{API}/limits", Role.OPERATOR, Broker.set_selected_limits),
-    Route("DELETE", f"{API}/limits", Role.OPERATOR, Broker.reset_selected_limits),
-    Route("POST", f"{API}/pause", Role.OPERATOR, Broker.pause),
-    Route("POST", f"{API}/drain", Role.OPERATOR, Broker.drain),
-    Route("POST", f"{API}/resume", Role.OPERATOR, Broker.resume),
-    Route("POST", f"{API}/downtime", Role.OPERATOR, Broker.downtime),
-    Route("DELETE", f"{API}/downtime", Role.OPERATOR, Broker.cancel_downtime),
-    Route("GET", f"{API}/requests", Role.CLIENT, Broker.requests),
-    Route("PUT", f"{API}/requests", Role.CLIENT, Broker.put_requests),
-    Route("PUT", f"{API}/requests/{{client}}/{{entry}}", Role.CLIENT, Broker.put_request),
-    Route("DELETE", f"{API}/requests/{{client}}/{{entry}}", Role.CLIENT, Broker.delete_request),
-    Route("GET", f"{API}/pilots", Role.READER, Broker.pilots),
-    Route("GET", f"{API}/pilots/{{pilot}}", Role.READER, Broker.pilot),
-    Route("GET", f"{API}/pilots/{{pilot}}/logs", Role.READER, Broker.logs, private=True),
-    Route("POST", f"{API}/remove", Role.OPERATOR, Broker.remove),
-    Route("POST", f"{API}/release", Role.OPERATOR, Broker.release),
-    Route("POST", f"{API}/reload", Role.OPERATOR, Broker.reload),
-    Route("GET", f"{API}/audit", Role.OPERATOR, Broker.audit, private=True),
-    Route("GET", f"{API}/whoami", None, Broker.whoami),
-    Route("GET", f"{API}/tokens", Role.ADMIN, Broker.list_tokens, private=True),
-    Route("POST", f"{API}/tokens", Role.ADMIN, Broker.create_token),
-    Route("DELETE", f"{API}/tokens/{{token}}", Role.ADMIN, Broker.revoke_token),
+    _api("GET /warnings", Role.READER, views.warnings),
+    _api("GET /entries/{entry}/samples", Role.READER, samples.samples),
+    _api("GET /status", Role.READER, views.status),
+    _api("GET /entries/{entry}", Role.READER, views.entry_detail),
+    _api("GET /entries/{entry}/why", Role.READER, views.why),
+    _api("POST /entries/{entry}/probe", Role.OPERATOR, Broker.probe),
+    *(_api(f"GET /{scope}/limits", Role.READER, Broker.limits) for scope in _SCOPES),
+    *(_api(f"PATCH /{scope}/limits", Role.OPERATOR, Broker.set_limits) for scope in _SCOPES),
+    *(_api(f"DELETE /{scope}/limits", Role.OPERATOR, Broker.reset_limits) for scope in _SCOPES),
+    _api("GET /limits", Role.READER, Broker.selected_limits),
+    _api("PATCH /limits", Role.OPERATOR, Broker.set_selected_limits),
+    _api("DELETE /limits", Role.OPERATOR, Broker.reset_selected_limits),
+    _api("POST /pause", Role.OPERATOR, Broker.pause),
+    _api("POST /drain", Role.OPERATOR, Broker.drain),
+    _api("POST /resume", Role.OPERATOR, Broker.resume),
+    _api("POST /downtime", Role.OPERATOR, Broker.downtime),
+    _api("DELETE /downtime", Role.OPERATOR, Broker.cancel_downtime),
+    _api("GET /requests", Role.CLIENT, Broker.requests),
+    _api("PUT /requests", Role.CLIENT, Broker.put_requests),
+    _api("PUT /requests/{client}/{entry}", Role.CLIENT, Broker.put_request),
+    _api("DELETE /requests/{client}/{entry}", Role.CLIENT, Broker.delete_request),
+    _api("GET /pilots", Role.READER, Broker.pilots),
+    _api("GET /pilots/{pilot}", Role.READER, Broker.pilot),
+    _api("GET /pilots/{pilot}/logs", Role.READER, Broker.logs, private=True),
+    _api("POST /remove", Role.OPERATOR, Broker.remove),
+    _api("POST /release", Role.OPERATOR, Broker.release),
+    _api("POST /reload", Role.OPERATOR, Broker.reload),
+    _api("GET /audit", Role.OPERATOR, Broker.audit, private=True),
+    _api("GET /whoami", None, Broker.whoami),
+    _api("GET /tokens", Role.ADMIN, Broker.list_tokens, private=True),
+    _api("POST /tokens", Role.ADMIN, Broker.create_token),
+    _api("DELETE /tokens/{token}", Role.ADMIN, Broker.revoke_token),
 ]

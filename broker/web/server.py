@@ -80,7 +80,7 @@ def _tls(settings: ApiSettings) -> ssl.SSLContext | None:
 
 
 def _is_not_about_bad_http(record: logging.LogRecord) -> bool:
-    """aiohttp would log a malformed header whole, with any token in it, and as often as a stranger likes."""
+    """aiohttp would log a malformed header whole, with any token in it, as often as anyone sends one."""
     return not (
         record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
     )
@@ -110,7 +110,7 @@ async def _problems(request: web.Request, handler: Handler) -> web.StreamRespons
     for name, value in _HEADERS.items():
         response.headers.setdefault(name, value)
     response.force_close()
-    cast(Connection, request.protocol).read_on()  # A caller may read its answer only when it has sent all.
+    cast(Connection, request.protocol).read_body()  # Some callers read only after sending all.
     return response
 
 
@@ -149,7 +149,7 @@ class _Endpoint:
         return web.json_response(text=text if caller.has(Role.READER) else without_messages(text))
 
     def _check_origin(self, request: web.Request) -> None:
-        """Keeps out other sites' pages, also those that point their own name at this machine."""
+        """Refuses other sites' pages, also if their host name resolves to this machine."""
         host = request.headers.get("Host", "")
         if self._local and not _is_loopback(host):
             raise HttpError(
@@ -208,7 +208,7 @@ async def _body(request: web.Request, uploads: asyncio.Semaphore) -> bytes:
     size = request.content_length or (LARGEST_BODY if request.body_exists else 0)
     try:
         async with asyncio.timeout(SECONDS_TO_SEND), uploads if size > _SMALL_BODY else nullcontext():
-            cast(Connection, request.protocol).read_on()
+            cast(Connection, request.protocol).read_body()
             return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise HttpError(413, _TOO_LARGE) from None

@@ -1,4 +1,4 @@
-"""The server's certificate. A renewed one is served from the next connection on."""
+"""The server's certificate. A renewed certificate is served from the next connection on."""
 
 import ssl
 from pathlib import Path
@@ -13,7 +13,7 @@ class CertificateError(Exception):
 
 
 class Certificate:
-    """Raises CertificateError when it is made; later, a bad renewal leaves the old one in use."""
+    """Raises CertificateError at first; later, a bad renewal leaves the old certificate in use."""
 
     def __init__(self, cert_file: Path, key_file: Path) -> None:
         self._files = cert_file, key_file

@@ -1,7 +1,7 @@
 // Calls to the REST API. A token is kept for this tab alone, and never in a cookie or an address.
 
 const TOKEN = "pilot-broker token";
-const PATIENCE = 15_000;
+const TIMEOUT = 15_000;
 
 export const token = {
   get: () => sessionStorage.getItem(TOKEN),
@@ -23,7 +23,7 @@ export async function call(method, path, { query = {}, body, secret = token.get(
   const headers = {};
   if (secret) headers.Authorization = `Bearer ${secret}`;
   if (body) headers["Content-Type"] = "application/json";
-  const options = { method, headers, body: JSON.stringify(body), signal: AbortSignal.timeout(PATIENCE) };
+  const options = { method, headers, body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT) };
   let reply, answer;
   try {
     reply = await fetch(`api/v1/${path}?${new URLSearchParams(query)}`, options);

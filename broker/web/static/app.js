@@ -4,18 +4,18 @@ import { ApiError, call, get, token } from "./api.js";
 import { h, update } from "./dom.js";
 import { EntryPage } from "./entry.js";
 import { Overview } from "./overview.js";
-import { badge, card, clock, sentence, tokenField } from "./parts.js";
+import { badge, buttons, card, clock, sentence, tokenField } from "./parts.js";
 
 const REFRESH = 5000;
 
 class App {
-  caller = null; // Whose the token is.
+  caller = null; // The token's owner.
   #page;
   #data;
   #error;
   #updated;
   #timer;
-  #turn = 0; // An answer to an earlier call may come late.
+  #call = 0; // An answer to an earlier call may come late.
 
   get mayWrite() {
     return ["operator", "admin"].includes(this.caller?.role);
@@ -31,12 +31,12 @@ class App {
 
   async refresh() {
     clearTimeout(this.#timer);
-    const turn = ++this.#turn;
+    const mine = ++this.#call;
     const [data, error] = await this.#page.load().then(
       (data) => [data],
       (error) => [null, error],
     );
-    if (turn !== this.#turn) return;
+    if (mine !== this.#call) return;
     this.#error = error;
     if (data) [this.#data, this.#updated] = [data, Date.now()];
     // Every refused call goes into the audit, so it is not repeated.
@@ -85,7 +85,7 @@ class App {
       h(
         "main",
         { class: error && data && "stale" },
-        error?.refused ? this.#door(error) : data && this.#page.render(data),
+        error?.refused ? this.#tokenForm(error) : data && this.#page.render(data),
       ),
     );
   }
@@ -95,7 +95,7 @@ class App {
     return h("p", { class: "alarm", role: "alert" }, sentence(error.message), since);
   }
 
-  #door(error) {
+  #tokenForm(error) {
     const enter = async (event) => {
       event.preventDefault();
       try {
@@ -118,10 +118,10 @@ class App {
         " makes one.",
       ),
       tokenField(),
-      h("div", { class: "buttons wide" }, h("button", { class: "primary" }, "Open")),
+      buttons(h("button", { class: "primary" }, "Open")),
       h("output", { class: "wide error" }, tried && sentence(error.message)),
     );
-    return h("div", { class: "door" }, card("A token is needed", null, form));
+    return h("div", { class: "sign-in" }, card("A token is needed", null, form));
   }
 }
 

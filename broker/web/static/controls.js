@@ -3,7 +3,7 @@
 import { call, pathOf } from "./api.js";
 import { h } from "./dom.js";
 import { KEYS } from "./limits.js";
-import { card, field, number, sentence, tokenField } from "./parts.js";
+import { buttons, card, field, number, sentence, tokenField } from "./parts.js";
 
 const WHOLE = "\\d{1,12}";
 
@@ -55,14 +55,8 @@ export class Controls {
         field("For (30m, 2h, 1d)", h("input", { name: "ttl", placeholder: "for good", autocomplete: "off" })),
         field("Reason", h("input", { name: "reason", maxlength: 500, autocomplete: "off" }), "wide"),
         !this.app.mayWrite && tokenField(),
-        h(
-          "div",
-          { class: "buttons wide" },
-          button("set", "Set limits", "primary"),
-          button("preview", "Preview"),
-          button("reset", "Reset to the file"),
-        ),
-        h("div", { class: "buttons wide" }, button("pause", "Pause"), button("resume", "Resume")),
+        buttons(button("set", "Set limits", "primary"), button("preview", "Preview"), button("reset", "Reset to the file")),
+        buttons(button("pause", "Pause"), button("resume", "Resume")),
         h("output", { class: `wide ${this.outcome?.tone ?? ""}` }, this.outcome?.text),
       ),
     );

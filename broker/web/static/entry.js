@@ -4,8 +4,8 @@ import { get, token } from "./api.js";
 import { chart } from "./chart.js";
 import { Controls } from "./controls.js";
 import { h } from "./dom.js";
-import { badge, budgets, card, changes, choice, figure, heading, meter, moment } from "./parts.js";
-import { muted, number, origin, sentence, table, tiles, tokenField } from "./parts.js";
+import { badge, budgets, buttons, card, changes, choice, figure, heading, list, meter, moment } from "./parts.js";
+import { muted, note, number, origin, sentence, small, table, tiles, tokenField } from "./parts.js";
 
 const LATEST = 10;
 const FILTERS = { live: {}, held: { state: "held" }, ended: { show: "ended" } };
@@ -55,11 +55,7 @@ export class EntryPage {
         h(
           "div",
           {},
-          card(
-            "Reasons",
-            null,
-            h("ul", { class: "rows capped" }, findings.toSorted((a, b) => b.problem - a.problem).map(finding)),
-          ),
+          card("Reasons", null, list(findings.toSorted((a, b) => b.problem - a.problem).map(finding))),
           card("Pilots over time", spans, chart(samples, span, this.cursor, point)),
           fill(entry),
         ),
@@ -100,37 +96,33 @@ export class EntryPage {
     return card(
       "Latest pilots",
       choice("Pilots", Object.keys(FILTERS), this.filter, (filter) => this.change({ filter })),
-      pilots.length ? table(headings, pilots.map(row)) : h("p", { class: "muted" }, "None."),
+      pilots.length ? table(headings, pilots.map(row)) : note("None."),
     );
   }
 
   // Read only when asked for: it may take a call to the site.
   async open(id, { secret, opener = document.activeElement } = {}) {
-    const log = (this.log = { id, note: "Reading…", opener });
+    const log = (this.log = { id, message: "Reading…", opener });
     this.app.render();
     document.querySelector("#close-log").focus();
     try {
       if (secret) await this.app.signIn(secret);
-      if (token.get()) Object.assign(log, await get(`pilots/${id}/logs`), { note: null });
-      else Object.assign(log, { note: "A pilot's output is shown only to a token.", refused: true });
+      if (token.get()) Object.assign(log, await get(`pilots/${id}/logs`), { message: null });
+      else Object.assign(log, { message: "A pilot's output is shown only to a token.", refused: true });
     } catch (error) {
-      Object.assign(log, { note: sentence(error.message), refused: error.refused });
+      Object.assign(log, { message: sentence(error.message), refused: error.refused });
     }
     this.app.render();
     if (log.refused) document.querySelector("#log-token input")?.focus();
   }
 
-  output({ id, note, refused, stdout, stderr, opener }) {
+  output({ id, message, refused, stdout, stderr, opener }) {
     const enter = (event) => {
       event.preventDefault();
       this.open(id, { secret: event.target.token.value.trim(), opener });
     };
-    const form = h(
-      "form",
-      { id: "log-token", onsubmit: enter },
-      tokenField(),
-      h("div", { class: "buttons wide" }, h("button", { class: "primary" }, "Show")),
-    );
+    const show = buttons(h("button", { class: "primary" }, "Show"));
+    const form = h("form", { id: "log-token", onsubmit: enter }, tokenField(), show);
     const close = () => {
       this.log = null;
       opener.focus();
@@ -138,12 +130,12 @@ export class EntryPage {
     };
     const stream = (title, text) => [
       h("h3", {}, title),
-      text ? h("pre", { tabindex: 0 }, text) : h("p", { class: "muted" }, "Empty."),
+      text ? h("pre", { tabindex: 0 }, text) : note("Empty."),
     ];
     return card(
       `Output of pilot ${id}`,
       h("button", { id: "close-log", onclick: close }, "Close"),
-      note ? h("p", {}, note) : [stream("Standard output", stdout), stream("Standard error", stderr)],
+      message ? h("p", {}, message) : [stream("Standard output", stdout), stream("Standard error", stderr)],
       refused && form,
     );
   }
@@ -178,12 +170,7 @@ function fill(entry) {
         "div",
         { class: "spread" },
         h("b", {}, title),
-        counts &&
-          h(
-            "span",
-            { class: "muted small" },
-            ["idle", "running", "held"].map((name) => `${number(counts[name])} ${name}`).join(" · "),
-          ),
+        counts && small(["idle", "running", "held"].map((name) => `${number(counts[name])} ${name}`).join(" · ")),
       ),
       limits.get(scope)?.map(limitRow),
     );

@@ -3,12 +3,12 @@
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { COUNTS, badge, begun, budgets, capital, card, changes, clock, entryLink, figure } from "./parts.js";
-import { muted, number, plural, scopeLink, table, tiles } from "./parts.js";
+import { list, muted, note, number, plural, scopeLink, small, table, tiles } from "./parts.js";
 
 const FIRST_WARNINGS = 5;
 const FIRST_ENTRIES = 4;
 const WORDS = { backend: "back end", backoff: "back-off", stall: "stalled" };
-// It outlasts a visit to an entry.
+// Kept while an entry's page is shown.
 const view = { search: "", sort: "state", reversed: false, allWarnings: false };
 
 export class Overview {
@@ -88,7 +88,7 @@ export class Overview {
       "Entries",
       [view.search && muted(`${number(rows.length)} of ${number(all.length)}`), search],
       h("div", { class: "entries" }, table(headings, rows.map(entryRow))),
-      !rows.length && h("p", { class: "muted" }, all.length ? "No entry matches." : "The file has no entries."),
+      !rows.length && note(all.length ? "No entry matches." : "The file has no entries."),
     );
   }
 
@@ -105,7 +105,7 @@ export class Overview {
 
 const byName = new Intl.Collator("en", { numeric: true }).compare;
 
-// Names rise; all else starts with the most.
+// Names sort ascending, and all else descending.
 function order() {
   const { sort, reversed } = view;
   const compare = (a, b) => (sort === "entry" ? 0 : b[sort] - a[sort]) || byName(a.name, b.name);
@@ -172,7 +172,7 @@ function parts({ backends, sources }) {
       "li",
       {},
       part.ok ? badge("good", "ok") : part.error ? badge("error", "failing") : badge("warning", "waiting"),
-      h("div", { class: "spread" }, h("b", {}, name), h("span", { class: "muted small" }, text)),
+      h("div", { class: "spread" }, h("b", {}, name), small(text)),
     );
   const listed = ({ listed_at, cycle_seconds }) =>
     listed_at ? `listed at ${clock(listed_at)} in ${number(cycle_seconds)} s` : "never listed";
@@ -182,9 +182,7 @@ function parts({ backends, sources }) {
   return card(
     "Back ends and demand",
     null,
-    h(
-      "ul",
-      { class: "rows capped" },
+    list(
       Object.entries(backends).map(([name, backend]) => row(name, backend, listed(backend))),
       failing.map(([name, source]) => row(name, source, "source of demand")),
       well > 0 && row(plural(well, "source of demand", "sources of demand"), { ok: true }),

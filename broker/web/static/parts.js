@@ -1,4 +1,4 @@
-// What both pages are made of.
+// Elements and formats that both pages use.
 
 import { h, svg } from "./dom.js";
 
@@ -33,6 +33,11 @@ export const card = (title, tools, ...content) =>
     h("header", {}, h("h2", {}, title), tools),
     content,
   );
+
+export const note = (text) => h("p", { class: "muted" }, text);
+export const small = (...text) => h("span", { class: "muted small" }, text);
+export const list = (...rows) => h("ul", { class: "rows capped" }, rows);
+export const buttons = (...all) => h("div", { class: "buttons wide" }, all);
 
 export const table = (headings, rows) =>
   h("div", { class: "scroll" }, h("table", {}, h("thead", {}, h("tr", {}, headings)), h("tbody", {}, rows)));
@@ -85,10 +90,10 @@ export function changes(closures, overrides) {
       row(each, "override", `${each.key} ${each.value === null ? "lifted" : `= ${each.value}`} `),
     ),
   ];
-  return rows.length > 0 && card("Set by operators", null, h("ul", { class: "rows capped" }, rows));
+  return rows.length > 0 && card("Set by operators", null, list(rows));
 }
 
-function outlook({ runs_out, renews, used, limit }) {
+function forecast({ runs_out, renews, used, limit }) {
   const renewal = renews ? `renews on ${day(renews)}` : "never renews";
   if (limit !== null && used >= limit) return `Used up; ${renewal}`;
   if (runs_out && (!renews || runs_out < renews)) return `Runs out on ${day(runs_out)} at this pace; ${renewal}`;
@@ -108,10 +113,10 @@ export function budgets(all) {
         `${number(budget.used)} of ${limit} ${budget.unit}`,
       ),
       meter(budget.used, budget.limit ?? Infinity),
-      h("div", { class: "spread small" }, h("span", {}, outlook(budget)), h("span", {}, origin(budget))),
+      h("div", { class: "spread small" }, h("span", {}, forecast(budget)), h("span", {}, origin(budget))),
     );
   };
-  return all.length > 0 && card("Budgets", null, h("ul", { class: "rows capped" }, all.map(row)));
+  return all.length > 0 && card("Budgets", null, list(all.map(row)));
 }
 
 export const field = (label, input, style = "") =>
