@@ -76,6 +76,7 @@ async def main(folder, count):
         for start in range(0, count, 1000):
             await call("PUT /requests", requests(entries[start : start + 1000], 5))
         await rig.engine.run_once()
+        await rig.ledger.journal.flush()
         print(f"{'':46} status  answered in  longest stretch")
         for line, body in calls(entries):
             answered = asyncio.create_task(call(line, body))
