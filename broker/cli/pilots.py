@@ -31,7 +31,7 @@ class Filter:
     ] = None
     matching: Annotated[str | None, option("--matching TEXT", "Part of a pilot's reason or message.")] = None
     older_than: Annotated[
-        str | None, option("--older-than DURATION", "In their state at least this long.")
+        str | None, option("--older-than DURATION", "Only pilots that have been in their state this long.")
     ] = None
 
 
@@ -44,7 +44,7 @@ def pilots(
     ended: Annotated[bool, option("--ended", "List ended pilots instead of live ones.")] = False,
     everything: Annotated[bool, option("--all", "List both live and ended pilots.")] = False,
     outcome: Annotated[
-        list[Outcome] | None, option("--outcome", "Only pilots that ended so.", case_sensitive=False)
+        list[Outcome] | None, option("--outcome", "Only pilots with this outcome.", case_sensitive=False)
     ] = None,
     history: Annotated[bool, option("--history", "Show each pilot in full, with its history.")] = False,
     limit: remote.LimitOption = 100,

@@ -35,18 +35,18 @@ def report(
         datetime | None, option("--until YYYY-MM-DD", "Last day to count.", formats=_DAY)
     ] = None,
     failures: Annotated[
-        bool, option("--failures", "Count failures by entry, client, message, node.")
+        bool, option("--failures", "Count failures by entry, client, message and node.")
     ] = False,
     right_size: Annotated[
-        bool, option("--right-size", "Find the wall time and memory that jobs need.")
+        bool, option("--right-size", "Find the wall time and memory that the jobs of --sacct need.")
     ] = False,
     share: Annotated[
-        str | None, option("--share PERCENT", "Jobs that --right-size fits. Default: 95.")
+        str | None, option("--share PERCENT", "The completed jobs for --right-size to fit. Default: 95.")
     ] = None,
     sacct: Annotated[Path | None, option("--sacct FILE", "Report on sacct's output; - is stdin.")] = None,
     delimiter: Annotated[str | None, option("--delimiter D", "For a sacct file with no header.")] = None,
     columns: Annotated[str | None, option("--columns A,B", "For a sacct file with no header.")] = None,
-    cluster: Annotated[str, option("--cluster NAME", "For a sacct file with no Cluster column.")] = "",
+    cluster: Annotated[str, option("--cluster NAME", "For prices, if sacct has no Cluster.")] = "",
     as_json: common.JsonOption = False,
     as_csv: Annotated[bool, option("--csv", "Print CSV.")] = False,
     html: Annotated[Path | None, option("--html FILE", "Write one page with plots.")] = None,

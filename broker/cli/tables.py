@@ -15,17 +15,20 @@ def when(time: str | None) -> str | None:
 
 
 def table(items: Sequence[Json], headings: str, *, gap: bool = True, **computed: Column) -> None:
-    """Prints nothing without items. Each heading is a key of the items, unless `computed` has its column."""
+    """Each heading is a key of the items, unless `computed` gives another key or a function for it."""
 
     def cell(item: Json, column: Column) -> object:
         if callable(column):
             return column(item)
         return when(item[column]) if column in _TIMES else item[column]
 
-    if items:
-        print(end="\n" * gap)
-        rows = [[cell(item, computed.get(key, key)) for key in headings.split()] for item in items]
-        print_table([key.upper().replace("SUB_", "SUB-").replace("_", " ") for key in headings.split()], rows)
+    if not items:
+        return
+    if gap:
+        print()
+    keys = headings.split()
+    rows = [[cell(item, computed.get(key, key)) for key in keys] for item in items]
+    print_table([key.upper().replace("SUB_", "SUB-").replace("_", " ") for key in keys], rows)
 
 
 def named_items(by_name: Json) -> list[Json]:
