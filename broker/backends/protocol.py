@@ -15,6 +15,7 @@ SettingsT = TypeVar("SettingsT", bound=BackendSettings)
 OptionsT = TypeVar("OptionsT", bound=Table)
 
 BROKERS_ACCOUNT = "the broker's own"
+CREDENTIAL_VARIABLES = {"scitoken_file": "BEARER_TOKEN_FILE", "proxy_file": "X509_USER_PROXY"}
 
 
 class BackendError(Exception):
@@ -47,6 +48,11 @@ class Batch(Generic[OptionsT]):
     prepare: Callable[[], None] | None = None
     # The daemon's state and every secret, for a back end that can hide them from pilots on this machine.
     private_paths: tuple[Path, ...] = ()
+
+    @property
+    def credential_files(self) -> dict[str, Path]:
+        """Those that a pilot gets, by key. A glidein needs none, and its payloads could read them."""
+        return {} if self.pilot.glidein else {key: path for key, path in self.credentials if path}
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ import structlog
 
 from broker.backends.cluster.login import Command, Login
 from broker.backends.output import LOG_BYTES
-from broker.backends.protocol import BackendError, Batch
+from broker.backends.protocol import CREDENTIAL_VARIABLES, BackendError, Batch
 
 log = structlog.get_logger()
 
@@ -28,7 +28,6 @@ _NOT_FOR_PILOTS = "SLURM_JWT SSH_AUTH_SOCK"  # A job inherits the environment of
 _SOME_ARE_MISSING = (0, 1)
 _BYTES_AT_ONCE = 32 * LOG_BYTES
 _PATHS_AT_ONCE = 200
-_CREDENTIALS = {"BEARER_TOKEN_FILE": "scitoken_file", "X509_USER_PROXY": "proxy_file"}
 
 
 def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
@@ -69,7 +68,7 @@ class WorkDir:
             f"batch={start}{shlex.quote(str(self.folder(batch.id)))}",
             *preamble,
             'export PILOT_JOB_ID PILOT_FILES="$batch/files"',
-            *(f'export {name}="$batch/{key}"' for name, key in _credentials(batch).items()),
+            *(f'export {CREDENTIAL_VARIABLES[key]}="$batch/{key}"' for key in batch.credential_files),
         ]
         if own_directory:
             lines += ['mkdir -p "$batch/run/$PILOT_JOB_ID"', 'cd "$batch/run/$PILOT_JOB_ID"']
@@ -129,20 +128,14 @@ class WorkDir:
         )
 
 
-def _credentials(batch: Batch[Any]) -> dict[str, str]:
-    if batch.pilot.glidein:  # A glidein needs no credential, and its payloads could read one.
-        return {}
-    return {name: key for name, key in _CREDENTIALS.items() if getattr(batch.credentials, key)}
-
-
 def _archive(batch: Batch[Any]) -> bytes:
     program = f"bin/{batch.executable.name}"
     # Not in the job's script, where a line of an argument could pass for a #BSUB directive.
     start = f'exec "$1"/{shlex.join([program, *batch.pilot.arguments])}\n'
     folders = dict.fromkeys(("bin", "files", "logs"), (b"", 0o700))
     members = {**folders, "start": (start.encode(), 0o600), program: (batch.executable.read_bytes(), 0o700)}
-    for key in _credentials(batch).values():
-        members[key] = getattr(batch.credentials, key).read_bytes(), 0o600
+    for key, path in batch.credential_files.items():
+        members[key] = path.read_bytes(), 0o600
     for path in batch.files:
         members[f"files/{path.name}"] = path.read_bytes(), 0o600 | path.stat().st_mode & 0o100
     buffer = io.BytesIO()

@@ -21,9 +21,17 @@ from pydantic import Field
 from broker.backends.local import supervisor
 from broker.backends.local.supervisor import Queue, QueuedBatch
 from broker.backends.output import add_error_lines, log_files, read_logs
-from broker.backends.protocol import BROKERS_ACCOUNT, Backend, BackendError, Batch, Finding, Logs
+from broker.backends.protocol import (
+    BROKERS_ACCOUNT,
+    CREDENTIAL_VARIABLES,
+    Backend,
+    BackendError,
+    Batch,
+    Finding,
+    Logs,
+)
 from broker.config.fields import Count, Table
-from broker.config.tables import BackendSettings, Credentials
+from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
 from broker.model.replies import Accepted, Listing, Refused
 from broker.process.environment import inherited
@@ -163,14 +171,8 @@ class LocalBackend(Backend[LocalSettings, Table]):
         if not shutil.which(batch.executable):
             return Refused(f"{batch.executable} is not an executable file")
         files = self._folder / batch.id / "files"
-        # A glidein needs no credential, and its payloads could read it.
-        credentials = Credentials() if batch.pilot.glidein else batch.credentials
-        named = {
-            "PILOT_FILES": files,
-            "BEARER_TOKEN_FILE": credentials.scitoken_file,
-            "X509_USER_PROXY": credentials.proxy_file,
-        }
-        paths = {name: path for name, path in named.items() if path}
+        credentials = {CREDENTIAL_VARIABLES[key]: path for key, path in batch.credential_files.items()}
+        paths = {"PILOT_FILES": files, **credentials}
         hidden: list[Path | str] = [self.state_dir, *map(os.path.expanduser, _LOGINS), *batch.private_paths]
         can_hide = self._can_hide  # The first test is too slow to run under the queue's lock.
         with self._editing() as queue:
