@@ -8,6 +8,7 @@ fewer, fixed costs such as starting Python weigh more. The exit status is 1 if o
 
 import argparse
 import ctypes
+import itertools
 import json
 import os
 import random
@@ -114,6 +115,7 @@ class Daemon:
             self.port = listener.getsockname()[1]
         self.process = None
         self.peak = 0
+        self.totals = itertools.cycle((1, 0))
         self.configure("30s")
 
     def configure(self, interval):
@@ -184,9 +186,9 @@ class Daemon:
         return self.status()["backends"]["parked"]["cycles"]
 
     def cycle(self, expected_seconds):
-        """Any request cuts the pause short. Nothing is asked of the daemon while it is expected to work."""
+        """A changed request cuts the pause short. The daemon is asked nothing while it should be working."""
         before = self.cycles()
-        self.call("PUT", f"/api/v1/requests/astro/{self.entries[0]}", {"idle": 0, "total": 0})
+        self.call("PUT", f"/api/v1/requests/astro/{self.entries[0]}", {"idle": 0, "total": next(self.totals)})
         time.sleep(expected_seconds)
         until(lambda: self.cycles() > before, expected_seconds)
         return self.status()["backends"]["parked"]["cycle_seconds"]
