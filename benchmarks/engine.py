@@ -18,16 +18,16 @@ from pathlib import Path
 from broker import parts
 from broker.cli import GC_THRESHOLDS
 from broker.daemon.logs import configure_logs
-from broker.engine.engine import Engine, Parts
+from broker.engine.engine import Engine
+from broker.engine.parts import Parts
 from broker.model.pilots import Place, Seen, State
 from broker.model.replies import Listing
-from broker.model.requests import Request
+from broker.model.requests import REST, Request
 from broker.simulator.run import simulate
 from broker.simulator.scenario import Scenario
 from broker.simulator.standins import ModelBackend, model_batch
 from broker.simulator.world import World
 from broker.state.clock import Clock
-from broker.state.demand import REST
 from broker.store.store import Store
 
 MOST_RATIO, MOST_SECONDS = 12, 20
@@ -74,8 +74,8 @@ async def planning(folder, entries):
     await engine.run_once()
     for _ in range(3):
         began = time.process_time()
-        engine.outdate()
-        engine.plan()
+        engine.ledger.marks.mark_everything()
+        await engine.planner.update()
         times.append(time.process_time() - began)
     assert sum(each.submit for own in engine.decisions.values() for each in own) == entries * 50
     return {"one plan, s": min(times)}

@@ -14,7 +14,7 @@ from broker.backends.protocol import Backend, BackendError, Batch
 from broker.bench.tally import Tally
 from broker.config.effective import Config
 from broker.config.tables import PilotSettings
-from broker.engine.runner import stage_files
+from broker.engine.parts import stage_files
 from broker.model.pilots import PilotRef, Place
 from broker.model.replies import Accepted
 from broker.model.units import format_duration

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -24,6 +25,7 @@ from broker.config.tables import (
 from broker.model import scopes
 from broker.model.controls import Closure
 from broker.model.pilots import Place
+from broker.model.requests import CredentialFile, credential_files
 from broker.model.scopes import Scope
 
 ANY_CLIENT = "*"
@@ -36,6 +38,12 @@ class Launch:
 
     pilot: PilotSettings
     credentials: Credentials = field(default_factory=Credentials)
+
+    @property
+    def credential_files(self) -> list[CredentialFile]:
+        pool_token = self.pilot.glidein.token_file if self.pilot.glidein else None
+        own = credential_files(self.credentials.scitoken_file, self.credentials.proxy_file)
+        return own + credential_files(pool_token, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +96,7 @@ class Group:
 
 
 _UNDECLARED = Client()
+_NO_LAUNCH = Launch(PilotSettings())
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,11 @@ class Config:
         entry = self.entries.get(place.entry)
         return entry.sub_entries.get(place.sub_entry) if entry else None
 
+    def launch(self, place: Place) -> Launch:
+        """An empty one where the file has no pilot for the place."""
+        sub_entry = self.sub_entry(place)
+        return (sub_entry and sub_entry.launch(place.client)) or _NO_LAUNCH
+
     def upkeep_of(self, entry: str) -> Upkeep:
         return self.entries[entry].upkeep if entry in self.entries else self.upkeep
 
@@ -141,7 +155,7 @@ class Config:
         if sub_entry:
             groups = sub_entry.groups
         elif entry := self.entries.get(place.entry):
-            # It went in by a way that is no longer known, so any of the entry's groups may hold it.
+            # Its sub-entry has left the file, so any of the entry's groups may hold it.
             groups = tuple({group: None for sub in entry.sub_entries.values() for group in sub.groups})
         else:
             groups = ()
@@ -153,6 +167,22 @@ class Config:
             scopes.client(place.client),
             scopes.backend(place.backend),
         )
+
+    def includes(self, scope: Scope, backend: str) -> bool:
+        """Whether the file can send pilots of the scope through the back end."""
+        if scope.client is not None:
+            any_client = Scope.of(**scope.names | {"client": ANY_CLIENT})
+            return not self._scopes_by_backend[backend].isdisjoint((scope, any_client))
+        return scope in self._scopes_by_backend[backend]
+
+    @cached_property
+    def _scopes_by_backend(self) -> dict[str, set[Scope]]:
+        found: dict[str, set[Scope]] = {name: set() for name in self.backends}
+        for entry in self.entries.values():
+            for sub in entry.sub_entries.values():
+                for backend, client in product(sub.backends, entry.allowed_clients or [ANY_CLIENT]):
+                    found[backend].update(self._find_scopes(Place(backend, entry.name, sub.name, client)))
+        return found
 
     def limits_of(self, scope: Scope) -> Limits | None:
         """The file's limits for a scope; None if the file has no such scope."""

@@ -16,6 +16,7 @@ from broker import parts
 from broker.backends.protocol import BackendError, Batch, Finding, SiteLimit
 from broker.config.effective import NO_LIMITS, Config
 from broker.model.pilots import Place
+from broker.model.requests import CredentialFile, CredentialKind
 from broker.model.units import format_time
 from broker.state import credentials
 from broker.store import database
@@ -39,13 +40,13 @@ async def findings(config: Config) -> list[Finding]:
     batches: dict[str, dict[tuple[int, int], Batch[Any]]] = defaultdict(dict)
     alike: dict[Place, list[Place]] = defaultdict(list)  # The places that each batch stands for.
     files: dict[Path, None] = {}
-    secrets: dict[tuple[Path, credentials.Kind], None] = {}
+    secrets: dict[CredentialFile, None] = {}
     for place, launch in parts.sample_places(config):
         kind = id(config.entries[place.entry].sub_entries[place.sub_entry].options), id(launch)
         if kind not in batches[place.backend]:
             batch = batches[place.backend][kind] = parts.make_batch(config, place, 1, parts.SAMPLE_BATCH_ID)
             files |= {path: None for path in (batch.executable, *batch.files) if path not in batch.generated}
-            secrets |= dict.fromkeys(credentials.files_of(launch))
+            secrets |= dict.fromkeys(launch.credential_files)
         alike[batches[place.backend][kind].place].append(place)
     secret_paths = {path for path, _ in secrets}
     found += [_file(path) for path in files if path not in secret_paths]
@@ -157,7 +158,7 @@ def _file(path: Path, what: str = "file") -> Finding:
     return Finding(subject)
 
 
-def _credential(path: Path, kind: credentials.Kind) -> Finding:
+def _credential(path: Path, kind: CredentialKind) -> Finding:
     finding = _file(path, _WORDS[kind])
     if finding.problem:
         return finding

@@ -23,7 +23,8 @@ from broker.daemon.state import keep_watching, own_store, scratch_store
 from broker.daemon.systemd import Systemd
 from broker.daemon.tasks import race, running
 from broker.engine import Broker
-from broker.engine.engine import Engine, Parts, ReloadError
+from broker.engine.engine import Engine, ReloadError
+from broker.engine.parts import Parts
 from broker.model.records import AuditRecord
 from broker.state.clock import Clock
 from broker.status.views import last_plan

@@ -37,11 +37,7 @@ async def prune(engine: Engine) -> None:
     config, ledger, now = engine.config, engine.ledger, engine.ledger.clock.proven()
     store, logs = ledger.journal.store, config.broker.state_dir / "logs"
     expiry = Expiry(now, config.broker.retention, config.export.destination if config.export else None)
-    ledger.budgets.fold_old_days(now)
-    ledger.credentials.forget_unused(now)
-    # Without a record of their request, idle pilots would count as adopted and never be removed.
-    ledger.demand.forget_unseen(expiry.cutoff, keep=ledger.pilots.has_pilots)
-    ledger.journal.note("clock", "proven", ledger.clock.handed_on())
+    ledger.prune(expiry.cutoff)
     await ledger.journal.flush()
 
     counts: Counter[str] = Counter()

@@ -1,19 +1,20 @@
 """What an operator does to single pilots."""
 
 import asyncio
-import random
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import replace
 
 from broker.backends.protocol import BackendError
 from broker.config.effective import Entry, SubEntry
-from broker.engine.chores import may_be_running
+from broker.engine.credentials import files_of_entries
 from broker.engine.engine import Engine
 from broker.engine.runner import Runner
-from broker.engine.snapshot import SnapshotBuilder
+from broker.model.decisions import Decision
 from broker.model.records import Pilot
-from broker.policy.planner import plan
+from broker.policy.planner import plan_probe
+from broker.policy.upkeep import may_be_running
+from broker.state.snapshot import client_snapshot, pilot_state
 
 
 def removable(engine: Engine, pilots: Iterable[Pilot], *, running: bool, force: bool) -> list[Pilot]:
@@ -21,7 +22,8 @@ def removable(engine: Engine, pilots: Iterable[Pilot], *, running: bool, force: 
     ledger = engine.ledger
 
     def waits(pilot: Pilot) -> bool:
-        return not may_be_running(ledger, replace(pilot, at_site=False) if force else pilot)
+        state = pilot_state(ledger, pilot)._replace(at_site=pilot.at_site and not force)
+        return not may_be_running(state, ledger.config.upkeep_of(pilot.place.entry))
 
     return [
         pilot
@@ -44,38 +46,42 @@ async def remove(
     for pilot in removable(engine, pilots, running=running, force=force):
         if force and _beyond_reach(engine, pilot):
             engine.ledger.tracker(pilot.place.backend).forget(pilot, why)
-            engine.outdate()
         else:
             chosen.append(pilot)
     return await _by_backend(
-        engine, chosen, lambda runner, own: runner.remove(own, why, spare_started=not running, force=force)
+        engine,
+        chosen,
+        lambda runner, own: runner.upkeep.remove(own, why, spare_started=not running, force=force),
     )
 
 
 async def release(engine: Engine, pilots: Iterable[Pilot], why: str) -> dict[str, str]:
     """Returns the error of each back end that failed."""
-    return await _by_backend(engine, pilots, lambda runner, own: runner.release(own, why))
+    return await _by_backend(engine, pilots, lambda runner, own: runner.upkeep.release(own, why))
 
 
 async def probe(engine: Engine, entry: Entry, client: str) -> dict[str, Pilot | str]:
     """Send one pilot to each sub-entry, within the limits. Returns it, or why there is none."""
+    await engine.credentials.read(files_of_entries([entry], disabled_too=True))
     return {name: await _probe(engine, entry, sub, client) for name, sub in entry.sub_entries.items()}
 
 
 async def _probe(engine: Engine, entry: Entry, sub: SubEntry, client: str) -> Pilot | str:
-    snapshot = SnapshotBuilder(engine.ledger).probe(entry, sub, client)
-    runner = engine.runners.get(snapshot.needs[0].ways[0].place.backend)
-    if runner is None:
-        return "its back end is no longer in the file"
+    def decide(backends: Sequence[str]) -> Decision:
+        engine.ledger.expire()
+        return plan_probe(
+            client_snapshot(engine.ledger, entry.name, client), replace(sub, backends=tuple(backends))
+        )
+
+    if not (decision := decide(sub.backends)).submit:
+        return decision.reason.text
+    runner = engine.runners[next(iter(decision.placements)).backend]
     async with runner.submitting:
-        # Quota may have gone while the back end was busy.
-        snapshot = SnapshotBuilder(engine.ledger).probe(entry, replace(sub, backends=(runner.name,)), client)
-        [decision] = plan(snapshot, random.Random())
-        if not decision.submit:
+        # Room may have gone while the back end was busy.
+        if not (decision := decide([runner.name])).submit:
             return decision.reason.text
-        engine.outdate()
         sent = await runner.send(next(iter(decision.placements)), 1, probe=True)
-    runner.hurry()
+    runner.list_soon()
     return sent if isinstance(sent, str) else sent[0]
 
 

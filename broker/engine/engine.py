@@ -3,28 +3,25 @@
 import asyncio
 import random
 from collections import defaultdict
-from collections.abc import Callable, Container, Coroutine, Iterable, Sequence
+from collections.abc import Container, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import structlog
 
-from broker.backends.protocol import Backend, Batch, Logs
+from broker.backends.protocol import Backend
 from broker.config.effective import Config
 from broker.config.tables import BackendSettings
 from broker.demand.protocol import Source
-from broker.engine.chores import Caretaker
-from broker.engine.runner import Runner, queue_of, stage_files
-from broker.engine.snapshot import SnapshotBuilder
+from broker.engine.credentials import CredentialReader, files_of_entries
+from broker.engine.parts import Parts
+from broker.engine.planning import Planner
+from broker.engine.runner import Runner, queue_of
 from broker.engine.sources import SourceReader
 from broker.model import scopes
 from broker.model.decisions import Decision
-from broker.model.pilots import Place
-from broker.model.requests import Request
-from broker.policy.planner import plan
+from broker.model.scopes import Scope
 from broker.state.clock import Clock, wait_for
-from broker.state.controls import Controls
 from broker.state.ledger import Ledger
 from broker.store.changes import Saved
 from broker.store.database import StoreError
@@ -35,17 +32,6 @@ log = structlog.get_logger()
 
 class ReloadError(Exception):
     """The new configuration is valid, but cannot replace the running one."""
-
-
-@dataclass(frozen=True, slots=True)
-class Parts:
-    """How the engine gets what a configuration names."""
-
-    make_backend: Callable[[Config, str], Backend[Any, Any]]
-    make_sources: Callable[[Config], Sequence[Source[Any]]]
-    make_batch: Callable[[Config, Place, int, str, Request | None], Batch[Any]]
-    stage: Callable[[Backend[Any, Any], Batch[Any]], None] = stage_files
-    read_output: Callable[[Config, Place, Logs], Logs] = lambda config, place, logs: logs
 
 
 class Engine:
@@ -66,16 +52,13 @@ class Engine:
         self.standby = False  # It only shows the state, and another daemon acts on it.
         self.leader: str | None = None  # The daemon that acts, where several share the database.
         self.ledger = Ledger(config, store, saved, clock, rng)
-        self.caretaker = Caretaker(self.ledger)
-        self.stage = parts.stage
+        self.planner = Planner(self.ledger, rng, shadow)
+        self.credentials = CredentialReader(self.ledger, parts.read_credential)
         self.read_output = parts.read_output
-        self.decisions: dict[str, list[Decision]] = {}  # The last plan, by entry.
-        self.runners = {name: Runner(parts.make_backend(config, name), self) for name in config.backends}
-        self.readers = {source.name: SourceReader(source, self) for source in parts.make_sources(config)}
         self._parts = parts
         self._rng = rng
-        self._good_until = float("-inf")
-        self._changed = asyncio.Event()
+        self.runners = {name: self._runner(parts.make_backend(config, name)) for name in config.backends}
+        self.readers = {source.name: self._reader(source) for source in parts.make_sources(config)}
         self._tasks: dict[object, list[asyncio.Task[None]]] = defaultdict(list)
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reloading = asyncio.Lock()
@@ -94,81 +77,58 @@ class Engine:
     def ready(self) -> bool:
         return all(runner.tried for runner in self.runners.values())
 
+    @property
+    def decisions(self) -> Mapping[str, Sequence[Decision]]:
+        """The plan in force, by entry."""
+        return self.planner.decisions
+
     async def run(self) -> None:
         """Until cancelled. A fault of the broker's own ends it: a restart is safer than going on."""
-        self._spawn(self, self._keep_planning())
-        for runner in self.runners.values():
-            self._start(runner)
-        for reader in self.readers.values():
-            self._start(reader)
         try:
+            await self.credentials.read(self.credentials.in_file)
+            for work in (self._keep_expiring, self.credentials.keep_reading, self.planner.keep_planning):
+                self._spawn(self, work())
+            for runner in self.runners.values():
+                self._start(runner)
+            for reader in self.readers.values():
+                self._start(reader)
             await self._broken
         finally:
             await self.close()
 
     async def run_once(self) -> None:
         """List everything once, and plan."""
+        await self.credentials.read(self.credentials.in_file)
         await asyncio.gather(*(runner.cycle() for runner in self.runners.values()))
         await asyncio.gather(*(reader.read() for reader in self.readers.values()))
-        self.outdate()
-        self.plan()
+        await self.planner.update()
 
     async def close(self) -> None:
         await self._stop([self, *self.runners.values(), *self.readers.values()])
         with suppress(StoreError):
             await self.ledger.journal.flush()
 
-    def outdate(self) -> None:
-        """Something has changed, so nothing more is submitted by the last plan."""
-        self._good_until = float("-inf")
-        self._changed.set()
+    def list_soon(self, changed: Iterable[Scope] | None = None) -> None:
+        """After a command: have the back ends of these scopes listed, or all, and the credentials read."""
+        names = self.runners.keys() if changed is None else self._backends_in(set(changed))
+        for name in self.runners.keys() & names:
+            self.runners[name].list_soon()
+            self.credentials.soon.set()
 
-    async def commit(self) -> None:
-        """Act on a change of requests or controls at once, and store it. Raises StoreError."""
-        self.hurry()
-        await self.ledger.journal.flush()
-
-    def hurry(self) -> None:
-        self.outdate()
-        for runner in self.runners.values():
-            runner.hurry()
+    def _backends_in(self, changed: set[Scope]) -> set[str]:
+        entries = self.planner.entries_in(changed)
+        in_file = (self.config.entries[name] for name in entries if name in self.config.entries)
+        return {
+            *(scope.backend for scope in changed if scope.backend),
+            *(name for entry in in_file for sub in entry.sub_entries.values() for name in sub.backends),
+            *(place.backend for entry in entries for place in self.ledger.pilots.places(entry)),
+        }
 
     def set_unstopped_leaders(self, unstopped: Container[int]) -> None:
-        """Take the news of which deposed leaders have yet to report."""
-        if [tracker for tracker in self.ledger.trackers.values() if tracker.set_unstopped_leaders(unstopped)]:
-            self.hurry()
-
-    def plan(self) -> None:
-        """Plan anew if the last plan is out of date."""
-        if self.ledger.clock.time() < self._good_until:
-            return
-        outlook = SnapshotBuilder(self.ledger)
-        decisions = plan(outlook.snapshot(), self._rng)
-        self._good_until = outlook.next_change or float("inf")
-        self._changed.set()
-        before, self.decisions = self.decisions, {}
-        placements: dict[str, list[tuple[Place, int]]] = defaultdict(list)
-        for decision in decisions:
-            self.decisions.setdefault(decision.entry, []).append(decision)
-            for place, count in decision.placements.items():
-                placements[place.backend].append((place, count))
-        _log_news(before, decisions, self.shadow)
-        for name, runner in self.runners.items():
-            # A plan can be replaced before it is carried out, so no entry may always come last.
-            self._rng.shuffle(placements[name])
-            runner.assign(placements[name])
-
-    def preview(self, controls: Controls) -> list[Decision]:
-        """What a plan would decide under these controls. Equal inputs give equal previews."""
-        return plan(SnapshotBuilder(self.ledger, controls).snapshot(), random.Random(0))
-
-    def make_batch(self, place: Place, count: int) -> Batch[Any]:
-        requests = self.ledger.demand.of(place.entry, place.client)
-        request = next((each for each in requests if each.tag == place.request), None)
-        return self._parts.make_batch(self.config, place, count, self.new_batch_id(), request)
-
-    def new_batch_id(self) -> str:
-        return f"{self._rng.getrandbits(64):016x}"
+        """Record which former leaders may still submit."""
+        for name, tracker in self.ledger.trackers.items():
+            if tracker.set_unstopped_leaders(unstopped):
+                self.list_soon([scopes.backend(name)])
 
     def check_reload(self, config: Config) -> dict[str, Backend[Any, Any]]:
         """The back ends that the configuration adds or changes. Raises ReloadError."""
@@ -195,6 +155,8 @@ class Engine:
     async def reload(self, config: Config) -> None:
         """Raises ReloadError, and then nothing has changed."""
         async with self._reloading:
+            files = files_of_entries(config.entries.values())
+            await self.credentials.read(files)
             backends = self.check_reload(config)
             sources = self._parts.make_sources(config)
             retired: list[Runner | SourceReader] = [
@@ -212,39 +174,44 @@ class Engine:
                 if isinstance(part, Runner):
                     del self.runners[part.name]
                     if part.name not in backends or queue_of(backends[part.name]) != queue_of(part.backend):
-                        self.ledger.tracker(part.name).queue = None
-                        self.ledger.journal.note("listed", part.name, None)
+                        self.ledger.tracker(part.name).set_queue(None)
                 else:
                     del self.readers[part.source.name], self.ledger.demand.sources[part.source.name]
             self.ledger.reconfigure(config)
+            self.credentials.in_file = files
             for name, backend in backends.items():
-                self.runners[name] = Runner(backend, self)
+                self.runners[name] = self._runner(backend)
                 self._start(self.runners[name])
             for source in sources:
                 if source.name not in self.readers:
-                    self.readers[source.name] = SourceReader(source, self)
+                    self.readers[source.name] = self._reader(source)
                     self._start(self.readers[source.name])
-            self.hurry()
+            self.list_soon()
 
-    async def _keep_planning(self) -> None:
+    async def _keep_expiring(self) -> None:
+        """Ends things on time. Once an interval it also stores what no other task has."""
+        ledger = self.ledger
         while True:
-            if self.ledger.follow_clock():
-                self.outdate()
-            self.plan()
-            self._changed.clear()
+            ledger.tidy()
             with suppress(StoreError):
-                failing = self.ledger.journal.error
-                await self.ledger.journal.flush()
-                if failing:
-                    self.outdate()
-            pause = min(self._good_until - self.ledger.clock.time(), self.config.broker.interval)
-            await wait_for(self._changed, max(pause, 0.001))
+                await ledger.journal.flush()
+            end = ledger.clock.monotonic() + self.config.broker.interval
+            while (left := end - ledger.clock.monotonic()) > 0:
+                pause = min(left, ledger.marks.next_expiry - ledger.clock.time())
+                await wait_for(ledger.marks.expiry_moved, max(pause, 0.001))
+                ledger.expire()
+
+    def _runner(self, backend: Backend[Any, Any]) -> Runner:
+        return Runner(backend, self.ledger, self.planner, self._parts, self._rng)
+
+    def _reader(self, source: Source[Any]) -> SourceReader:
+        return SourceReader(source, self.ledger, self.credentials, self.shadow)
 
     def _start(self, part: Runner | SourceReader) -> None:
         if isinstance(part, SourceReader):
             self._spawn(part, part.keep_reading())
             return
-        self._spawn(part, part.keep_listing())
+        self._spawn(part, part.keep_listing(with_upkeep=not self.shadow))
         if not self.shadow:
             self._spawn(part, part.keep_submitting())
 
@@ -272,18 +239,3 @@ class Engine:
 
 def _apart_from_limits(settings: BackendSettings) -> dict[str, Any]:
     return settings.model_dump(exclude={"limits"})
-
-
-def _log_news(before: dict[str, list[Decision]], decisions: Iterable[Decision], shadow: bool) -> None:
-    """Only what differs from the last plan, so that a steady broker is quiet."""
-    for decision in decisions:
-        if not decision.wanted:
-            continue
-        last = next((each for each in before.get(decision.entry, ()) if each.client == decision.client), None)
-        about, reason = {"entry": decision.entry, "client": decision.client}, decision.reason
-        if shadow and decision.submit and not (last and last.submit == decision.submit):
-            log.info("would submit", **about, count=decision.submit)
-        if reason.code not in ("met", "unlisted", "backoff") and not (
-            last and last.reason.code == reason.code
-        ):
-            log.info("request is held back", **about, wanted=decision.wanted, reason=reason.text)

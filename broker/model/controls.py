@@ -5,6 +5,7 @@ from decimal import Decimal
 from enum import StrEnum
 
 from broker.model.scopes import Scope
+from broker.model.units import format_time
 
 IN_FILE = "the configuration"  # The `who` of a downtime that the file gives.
 
@@ -40,3 +41,12 @@ class Closure:
     reason: str = ""
     drain_ahead: bool = False  # A downtime also holds back pilots that would run into it.
     remove_running: bool = False  # A drain also removes pilots that have started.
+
+
+Control = Override | Closure
+
+
+def signature(change: Control) -> str:
+    """Who set it, until when, and why."""
+    until = "" if change.until is None else f" until {format_time(change.until)}"
+    return f"by {change.who}{until}" + (f": {change.reason}" if change.reason else "")

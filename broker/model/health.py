@@ -3,11 +3,17 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from broker.model.pilots import Place
+
 
 class HealthKey(NamedTuple):
     entry: str
     sub_entry: str
     client: str
+
+
+def health_key(place: Place) -> HealthKey:
+    return HealthKey(place.entry, place.sub_entry, place.client)
 
 
 @dataclass(frozen=True, slots=True)

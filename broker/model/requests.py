@@ -4,6 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from pathlib import Path
+from typing import Literal
+
+REST = "rest"  # The `source` of requests that are put over the API.
+
+CredentialKind = Literal["scitoken", "proxy"]
+CredentialFile = tuple[Path, CredentialKind]
+
+
+def credential_files(scitoken: Path | None, proxy: Path | None) -> list[CredentialFile]:
+    files: list[tuple[Path | None, CredentialKind]] = [(scitoken, "scitoken"), (proxy, "proxy")]
+    return [(path, kind) for path, kind in files if path]
 
 
 class Removal(IntEnum):
@@ -33,6 +44,19 @@ class Request:
     scitoken_file: Path | None = None
     proxy_file: Path | None = None
     parameters: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def credential_files(self) -> list[CredentialFile]:
+        return credential_files(self.scitoken_file, self.proxy_file)
+
+
+def added_up(requests: Sequence[Request]) -> tuple[int, int | None]:
+    """The `idle` and `total` of one client at one entry."""
+    if len(requests) == 1:
+        return requests[0].idle, requests[0].total
+    totals = [request.total for request in requests if request.total is not None]
+    total = sum(totals) if requests and len(totals) == len(requests) else None
+    return sum(request.idle for request in requests), total
 
 
 @dataclass(frozen=True, slots=True)

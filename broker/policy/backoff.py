@@ -24,7 +24,7 @@ def struck(health: Health, reason: str, now: float, settings: BackoffSettings, r
 def failed(
     health: Health, reason: str, pilot: Pilot, now: float, settings: BackoffSettings, rng: random.Random
 ) -> Health:
-    """A pilot failed or was held. During a back-off for failures only the probe's fate is news."""
+    """A pilot failed or was held. During a back-off for failures, only a probe's failure counts."""
     if _is_failing(health):
         return struck(health, reason, now, settings, rng) if pilot.submitted >= health.since else health
     health = _tallied(health, pilot, "F")
@@ -53,6 +53,14 @@ def shifted(health: Health, seconds: float) -> Health:
     until = None if health.until is None else health.until + seconds
     last_start = health.last_start and health.last_start + seconds
     return replace(health, since=health.since + seconds, until=until, last_start=last_start)
+
+
+def is_probe(pilot: Pilot, health: Health) -> bool:
+    """Whether a live pilot will show if its backed-off sub-entry has recovered."""
+    # When the clock is set back, a pilot's `since` moves with it, and its time of submission does not.
+    is_new = min(pilot.submitted, pilot.since) > health.since
+    # Where pilots fail, an older one that still waits will tell as much as a new one.
+    return is_new or not (health.refused or pilot.on_node)
 
 
 def proof_time(health: Health, settings: BackoffSettings) -> float:

@@ -1,198 +1,134 @@
-"""The one place where a number of pilots is decided.
-
-Planning goes in rounds. Each need claims what it would take if it were alone. Where claims exceed a
-limit's room, that room is shared fairly and the claims are cut. What is left of them is granted, and
-the needs that were cut claim again, since they may fit elsewhere. A round that cuts fills a room, so
-there are few.
-"""
+"""The one place that decides what to submit, remove and release, and why."""
 
 import random
 from collections import defaultdict
-from dataclasses import dataclass, field
-from decimal import Decimal
+from collections.abc import Sequence
+from math import inf
 
-from broker.model import scopes
-from broker.model.decisions import Decision, Reason
+from broker.config.effective import SubEntry
+from broker.model.decisions import Decision
 from broker.model.pilots import Place
-from broker.policy.fill import fill
-from broker.policy.quota import ANY_NUMBER, Quota
-from broker.policy.snapshot import Candidate, Need, Snapshot
-
-Taken = dict[Quota, int | Decimal]
-
-
-@dataclass(slots=True, eq=False)
-class _Progress:
-    """One need while it is planned. Numbers are by sub-entry."""
-
-    need: Need
-    ways: dict[str, Candidate]  # The open ones.
-    dealt: dict[str, int] | None = None  # The `glideinwms` selection places no more than this.
-    granted: dict[str, int] = field(default_factory=dict)
-    claimed: dict[str, int] = field(default_factory=dict)
-
-    def depth(self) -> dict[str, int]:
-        return {name: way.idle + self.granted.get(name, 0) for name, way in self.ways.items()}
+from broker.policy.candidates import Candidates
+from broker.policy.fair_share import Need, apportion
+from broker.policy.plan import Claim, EntryPlan, Plan
+from broker.policy.quota import Amount, Headroom
+from broker.policy.selection import derived_quotas
+from broker.policy.shortfall import Shortfall, effective_requests, find_shortfall
+from broker.policy.snapshot import EntryState, Snapshot
+from broker.policy.stalls import find_stalls
+from broker.policy.upkeep import EntryUpkeep
 
 
-Claims = dict[_Progress, list[str]]  # The sub-entries at which each need draws on one room.
+def plan(snapshot: Snapshot, rng: random.Random) -> Plan:
+    """A plan for each entry of the snapshot. Together they pass no limit."""
+    plans = {entry.name: EntryPlan() for entry in snapshot.entries}
+    candidates = Candidates(snapshot)
+    needs = []
+    for entry in snapshot.entries:
+        needs += _needs(snapshot, entry, candidates, plans[entry.name])
+        EntryUpkeep(snapshot, entry, plans[entry.name]).review()
+    for need, decision in zip(needs, apportion(needs, snapshot.config, snapshot.now, rng), strict=True):
+        plans[need.entry].decisions.append(decision)
+        plans[need.entry].expire_at(_reopens(snapshot, need))
+    return plans
 
 
-def plan(snapshot: Snapshot, rng: random.Random) -> list[Decision]:
-    """One decision for each need. Together they pass no limit."""
-    taken: Taken = {}
-    everyone = [_begin(need, rng) for need in snapshot.needs]
-    active = [each for each in everyone if each.need.shortfall or each.need.make_up]
-    users: dict[Quota, Claims] = defaultdict(dict)
-    for progress in active:
-        for name, way in progress.ways.items():
-            for room in way.rooms:
-                users[room].setdefault(progress, []).append(name)
-    narrowest_first = sorted(users, key=lambda room: sum(map(len, users[room].values())))
-
-    while active:
-        for progress in active:
-            progress.claimed = _claim(progress, taken, rng)
-        cut: dict[_Progress, None] = {}
-        for room in narrowest_first:
-            cut.update(dict.fromkeys(_share(room, users[room], taken, snapshot, rng)))
-        for progress in active:
-            _grant(progress, taken)
-        active = list(cut)
-    return [_decide(progress, taken, rng) for progress in everyone]
+def admit(snapshot: Snapshot, place: Place, count: int) -> int:
+    """How many pilots of a planned batch are still wanted and allowed. The snapshot has only their client."""
+    [client], sub_entry = snapshot.entries[0].clients, snapshot.config.sub_entry(place)
+    if sub_entry is None or place.backend not in sub_entry.backends:
+        return 0
+    requests = effective_requests(snapshot, client)
+    stalls = find_stalls(snapshot.config.entries[place.entry], client, snapshot.now)
+    shortfall = find_shortfall(requests, client, stalls)
+    wanted = min(shortfall.wanted, (shortfall.by_request or {"": count}).get(place.request, 0))
+    candidate = Candidates(snapshot).at(place._replace(request=""), client, requests)
+    return 0 if candidate.closed else min(count, wanted, candidate.fits())
 
 
-def _begin(need: Need, rng: random.Random) -> _Progress:
-    progress = _Progress(need, {way.place.sub_entry: way for way in need.ways if way.closed is None})
-    if need.round_robin and progress.ways:
-        # That factory cuts the count to the entry's room before it deals.
-        ways = list(progress.ways.values())
-        shared = [room for room in ways[0].rooms if all(room in way.rooms for way in ways)]
-        fitting = [max(room.fits(way.place, 0) for way in ways) for room in shared]
-        count = min([need.shortfall + need.make_up, *fitting])
-        progress.dealt = fill(count, dict.fromkeys(progress.ways, count), {}, {}, rng)
-    return progress
+def plan_probe(snapshot: Snapshot, sub_entry: SubEntry) -> Decision:
+    """One pilot that an operator asks for: limits bind it, but closures and back-off do not."""
+    [entry] = snapshot.entries
+    [client] = entry.clients
+    candidates = Candidates(snapshot).of_sub_entry(
+        entry.name, sub_entry, client, client.requests, 1, probe=True
+    )
+    # It goes with the credentials and parameters that the client's pilots would have.
+    shortfall = Shortfall(1, by_request={each.tag: 1 for each in client.requests if each.parameters})
+    need = Need(entry.name, client.name, shortfall, candidates)
+    return apportion([need], snapshot.config, snapshot.now, random.Random(0))[0]
 
 
-def _claim(progress: _Progress, taken: Taken, rng: random.Random) -> dict[str, int]:
-    need, granted = progress.need, progress.granted
-    free = {
-        name: min([room.fits(way.place, taken.get(room, 0)) for room in way.rooms], default=ANY_NUMBER)
-        for name, way in progress.ways.items()
-    }
-    if progress.dealt is not None:
-        free = {
-            name: min(amount, progress.dealt[name] - granted.get(name, 0)) for name, amount in free.items()
-        }
-    short = need.shortfall - sum(granted.values())
-    depth = progress.depth()
-    claimed = fill(max(short, 0), free, depth, {}, rng)
-    if need.make_up:
-        free = {name: free[name] - claimed[name] for name, way in progress.ways.items() if way.starting}
-        depth = {name: depth[name] + claimed[name] for name in free}
-        for name, count in fill(need.make_up + min(short, 0), free, depth, {}, rng).items():
-            claimed[name] += count
-    return claimed
+def plan_unlimited(snapshot: Snapshot) -> Decision:
+    """What the snapshot's one client would get at its one entry, if it asked for any number of pilots."""
+    [entry] = snapshot.entries
+    [client] = entry.clients
+    need = Need(
+        entry.name, client.name, Shortfall(10**9), Candidates(snapshot).of_entry(entry.name, client, ())
+    )
+    return apportion([need], snapshot.config, snapshot.now, random.Random(0))[0]
 
 
-def _share(
-    room: Quota, users: Claims, taken: Taken, snapshot: Snapshot, rng: random.Random
-) -> list[_Progress]:
-    """Cut the claims on one room to what it has, and return the needs that lost some."""
-    draws = [
-        (progress, name, count, price)
-        for progress, names in users.items()
-        if progress.claimed
-        for name in names
-        if (count := progress.claimed[name]) and (price := room.price(progress.ways[name].place))
-    ]
-    free = room.limit - room.used - taken.get(room, 0)
-    if not draws or sum(count * price for _, _, count, price in draws) <= free:
-        return []
+def _needs(snapshot: Snapshot, state: EntryState, candidates: Candidates, plan: EntryPlan) -> list[Need]:
+    entry, needs = snapshot.config.entries.get(state.name), []
+    round_robin = entry is not None and entry.selection == "glideinwms"
+    candidates.gates.until = inf
+    for client in state.clients:
+        stalls = find_stalls(entry, client, snapshot.now)
+        plan.expire_at(stalls.until)
+        if stalls.idle:
+            plan.stalled[client.name] = stalls.idle
+        if client.requests:
+            requests = effective_requests(snapshot, client)
+            shortfall = find_shortfall(requests, client, stalls)
+            own = (
+                candidates.of_entry(state.name, client, requests, shortfall.wanted)
+                if shortfall.wanted or not entry
+                else ()
+            )
+            needs.append(Need(state.name, client.name, shortfall, own, client.places, round_robin))
+    plan.expire_at(candidates.gates.until)
 
-    claims: dict[str, dict[str, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
-    for progress, name, count, _ in draws:
-        claims[progress.need.client][progress.need.entry][name] = count
-    live = {client: dict(snapshot.live.get(room.scope, {}).get(client, {})) for client in claims}
-    by_key = {}
-    for progress, names in users.items():
-        client, entry = progress.need.client, progress.need.entry
-        by_key[client, entry] = progress
-        if client in live:
-            live[client][entry] = live[client].get(entry, 0) + sum(progress.granted.get(n, 0) for n in names)
-
-    # Counting by the dearest pilot is safe; the next round hands out what that leaves.
-    fitting = int(free / max(price for *_, price in draws))
-    asked = {client: {entry: sum(at.values()) for entry, at in claims[client].items()} for client in claims}
-    by_client = fill(fitting, _sums(asked), _sums(live), snapshot.weights, rng)
-    cut = []
-    for client, share in by_client.items():
-        for entry, count in fill(share, asked[client], live[client], {}, rng).items():
-            if count < asked[client][entry]:
-                progress = by_key[client, entry]
-                progress.claimed.update(fill(count, claims[client][entry], progress.depth(), {}, rng))
-                cut.append(progress)
-    return cut
+    if everyones := [candidate for need in needs for candidate in need.candidates]:
+        derived = defaultdict(list)
+        for quota in derived_quotas(snapshot, state, everyones):
+            derived[quota.scope.sub_entry].append(Headroom(quota))
+        for candidate in everyones:
+            if not candidate.closed:
+                candidate.headroom[:0] = derived[candidate.place.sub_entry]
+        plan.claims = {headroom.quota.id: claim for headroom, claim in _claims(needs).items()}
+    return needs
 
 
-def _sums(numbers: dict[str, dict[str, int]]) -> dict[str, int]:
-    return {name: sum(parts.values()) for name, parts in numbers.items()}
+def _claims(needs: Sequence[Need]) -> dict[Headroom, Claim]:
+    """The most that one entry's needs could take of each quota that other entries share."""
+    claims: dict[Headroom, Claim] = {}
+    for need in needs:
+        fitting: dict[Headroom, int] = defaultdict(int)
+        dearest: dict[Headroom, Amount] = defaultdict(int)
+        for candidate in need.candidates:
+            shared = [each for each in candidate.headroom if each.quota.scope.entry is None]
+            fits = candidate.fits() if shared else 0
+            for each in shared:
+                fitting[each] += fits
+                dearest[each] = max(dearest[each], each.price(candidate.costs))
+        for each, price in dearest.items():
+            most, highest = claims.get(each, (0, 0))
+            claims[each] = Claim(
+                most + min(fitting[each], need.shortfall.wanted) * price, max(highest, price)
+            )
+    return claims
 
 
-def _grant(progress: _Progress, taken: Taken) -> None:
-    for name, count in progress.claimed.items():
-        if count:
-            way = progress.ways[name]
-            progress.granted[name] = progress.granted.get(name, 0) + count
-            for room in way.rooms:
-                taken[room] = taken.get(room, 0) + count * room.price(way.place)
-    progress.claimed = {}
-
-
-def _decide(progress: _Progress, taken: Taken, rng: random.Random) -> Decision:
-    need = progress.need
-    wanted, submit = need.shortfall + need.make_up, sum(progress.granted.values())
-    blocked = {way.place.sub_entry: way.closed for way in need.ways if way.closed}
-    reason = Reason("met", scopes.entry_client(need.entry, need.client), need.met)
-    if submit < wanted:
-        reason = _obstacle(progress, taken, blocked) or reason
-    return Decision(need.entry, need.client, wanted, submit, reason, _placements(progress, rng), blocked)
-
-
-def _obstacle(progress: _Progress, taken: Taken, blocked: dict[str, Reason]) -> Reason | None:
-    """What kept a need short. Each full sub-entry is added to `blocked`."""
-    closed = next(iter(blocked.values()), None)
-    full = [
-        (name, room)
-        for name, way in progress.ways.items()
-        for room in way.rooms
-        if not room.fits(way.place, taken.get(room, 0))
-    ]
-    if not full:
-        return None if progress.ways else closed
-    reach: dict[Quota, int] = defaultdict(int)
-    for _, room in full:
-        reach[room] += 1
-    # The limit to name is the one that shuts most sub-entries, and among equals the widest.
-    widest_first = reversed(reach)
-    ranked = sorted(widest_first, key=lambda room: (-reach[room], room.key != "max_held"))
-    reasons = {room: room.reason(taken.get(room, 0)) for room in ranked}
-    for name, room in sorted(full, key=lambda pair: ranked.index(pair[1]), reverse=True):
-        blocked[name] = reasons[room]
-    return reasons[ranked[0]]
-
-
-def _placements(progress: _Progress, rng: random.Random) -> dict[Place, int]:
-    """Requests with parameters of their own share what their client was granted."""
-    left = dict(progress.need.by_request)
-    placements: dict[Place, int] = {}
-    for name, count in progress.granted.items():
-        place = progress.ways[name].place
-        if not left:
-            placements[place] = count
-            continue
-        for tag, share in fill(count, left, {tag: -short for tag, short in left.items()}, {}, rng).items():
-            if share:
-                placements[place._replace(request=tag)] = share
-                left[tag] -= share
-    return placements
+def _reopens(snapshot: Snapshot, need: Need) -> float:
+    """When time alone makes room in a quota that is full for the need."""
+    soonest = inf
+    for candidate in need.candidates:
+        for each in candidate.headroom:
+            if (reopens := each.quota.reopens) is not None and not each.fits(candidate.costs):
+                # A rate's reason says how long the wait is, so it is worded anew each interval.
+                refresh = (
+                    snapshot.now + snapshot.config.broker.interval if each.measure == "submitted" else inf
+                )
+                soonest = min(soonest, reopens, refresh)
+    return soonest

@@ -1,41 +1,100 @@
-"""All that the planner knows."""
+"""All that the planner knows. It is frozen data, so a plan can be made in a thread, or made again."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
 
-from broker.model.decisions import Reason
-from broker.model.pilots import Place
+from broker.config.effective import Config
+from broker.model.controls import Closure
+from broker.model.health import Health
+from broker.model.pilots import Counts, Place, State
+from broker.model.records import Spend
+from broker.model.requests import CredentialFile, Request
+from broker.model.scopes import Scope
 from broker.policy.quota import Quota
 
+ExcessSince = Mapping[tuple[str, str | None], float]  # By client and `Request.tag`; monotonic.
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
-    """One sub-entry, as one client finds it."""
 
+class PilotState(NamedTuple):
+    """What upkeep needs to know of one `Pilot`."""
+
+    id: int
     place: Place
-    idle: int = 0  # The client's own.
-    rooms: Sequence[Quota] = ()  # Every limit that binds a pilot here, the narrowest first.
-    closed: Reason | None = None
-    starting: bool = True  # May take the pilots that make up for those stalled at a sibling.
+    state: State
+    since: float
+    submitted: float
+    job_id: str
+    listed: bool
+    on_node: bool
+    at_site: bool
+    ended_at_site: bool
+    hold_is_transient: bool
+    releases: int
+    probe: bool  # An operator asked for it.
+    joined: bool  # Its pool has seen it.
+    spent: Spend | None  # By a held pilot, before its hold.
 
 
-@dataclass(frozen=True, slots=True)
-class Need:
-    """The requests of one client at one entry, added up."""
+class PlaceState(NamedTuple):
+    place: Place
+    counts: Counts
+    idle_since: float | None  # Of the pilot that has waited longest.
 
-    entry: str
-    client: str
-    shortfall: int
-    ways: Sequence[Candidate]
-    make_up: int = 0  # Wanted beyond the shortfall, in place of stalled pilots.
-    round_robin: bool = False  # The `glideinwms` selection.
-    by_request: Mapping[str, int] = field(default_factory=dict)  # Shortfalls by `Request.tag`.
-    met: str = "the request is met"
+
+class ClientState(NamedTuple):
+    """One client at one entry."""
+
+    name: str
+    requests: Sequence[Request]
+    demand_known: bool  # It has been seen to ask here, and all its sources can be read.
+    counts: Counts
+    places: Sequence[PlaceState]
+    health: Mapping[str, Health]  # By sub-entry.
+    probes: Mapping[str, int]  # By backed-off sub-entry: the pilots that will show whether it has recovered.
+    pilots: Sequence[PilotState] = ()  # Only those in `upkeep.states_to_review`.
+
+    def tagged(self, tag: str) -> Counts:
+        """The pilots that carry one `Request.tag`."""
+        own = [each.counts for each in self.places if each.place.request == tag]
+        return Counts(*map(sum, zip(*own, strict=True)))
+
+    def idle_at(self, sub_entry: str) -> int:
+        return sum(each.counts.idle for each in self.places if each.place.sub_entry == sub_entry)
+
+
+class EntryState(NamedTuple):
+    name: str
+    clients: Sequence[ClientState]
+    sub_entries: Mapping[str, Counts]
+    shared_scopes: frozenset[Scope]  # The clients, groups and back ends that its pilots count in.
+    excess_since: ExcessSince  # From its last plan.
+
+
+class BackendState(NamedTuple):
+    pilots: int
+    known: bool  # It has been listed, by this daemon or an earlier one.
+    unlisted: str | None  # Why its counts cannot be trusted now.
+    busy: bool  # A submission is taking long.
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    needs: Sequence[Need]
-    weights: Mapping[str, float] = field(default_factory=dict)  # By client.
-    # Live pilots by scope, then by client, then by entry.
-    live: Mapping[str, Mapping[str, Mapping[str, int]]] = field(default_factory=dict)
+    """Some entries, or all, and everything that bears on them."""
+
+    now: float
+    monotonic: float
+    config: Config
+    entries: Sequence[EntryState]
+    backends: Mapping[str, BackendState]
+    quotas: Mapping[Scope, Sequence[Quota]]
+    closures: Mapping[Scope, Sequence[Closure]]
+    releasing: Mapping[Scope, int]  # Held pilots that a release may have made idle.
+    avoided: Mapping[Place, float]  # A pool's back ends that have refused, and until when they come last.
+    billing: Mapping[str, Decimal]  # By `spending.billing_key`.
+    credential_problems: Mapping[CredentialFile, str]
+    database_error: str | None
+
+    def credential_problem(self, files: Sequence[CredentialFile]) -> str | None:
+        return next(filter(None, map(self.credential_problems.get, files)), None)

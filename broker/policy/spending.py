@@ -1,13 +1,18 @@
 """What a pilot takes from budgets, and the periods that budgets run over."""
 
+from collections.abc import Mapping
 from datetime import date, timedelta
 from decimal import Decimal
 
-from broker.model.pilots import Outcome
+from broker.config.effective import Config
+from broker.config.tables import PilotSettings
+from broker.model.pilots import Outcome, Place
 from broker.model.records import Pilot, Spend, Terms
-from broker.policy.prices import cost, hours
+from broker.policy.prices import cost, hours, price_of, tier_of
+from broker.policy.quota import Amount
 
 DAY = 86400
+UNBILLED = "unbilled"  # The measure of pilots whose billing no queue has shown yet.
 _EPOCH = date(1970, 1, 1)
 
 
@@ -15,6 +20,39 @@ def spend(terms: Terms, seconds: float, billing: Decimal | None) -> Spend:
     amount = cost(seconds, billing, terms.price) if billing and terms.price else Decimal(0)
     # Rounded to a fixed place, so that adding and taking back leaves no residue.
     return Spend(amount, round(hours(seconds, terms.cpus or 0), 9), round(hours(seconds, terms.gpus or 0), 9))
+
+
+def billing_key(place: Place, shape: PilotSettings | Terms) -> str:
+    """Billing weights belong to a partition, so equal shapes at two sub-entries may differ."""
+    return "/".join(map(str, (*place[:3], shape.cpus, shape.gpus, shape.memory, shape.whole_node)))
+
+
+def known_billing(learned: Mapping[str, Decimal], place: Place, pilot: PilotSettings) -> Decimal | None:
+    return learned.get(billing_key(place, pilot)) if pilot.billing is None else pilot.billing
+
+
+def terms_of(config: Config, learned: Mapping[str, Decimal], place: Place, pilot: PilotSettings) -> Terms:
+    """The shape and price of a pilot that is sent now. `learned` is the billing that queues have shown."""
+    pricing, sub_entry = config.pricing, config.sub_entry(place)
+    account = config.client(place.client).account
+    tier = tier_of(pricing, account)
+    cluster = (sub_entry and sub_entry.cluster) or place.backend
+    billing = known_billing(learned, place, pilot)
+    return Terms(
+        *(pilot.cpus, pilot.gpus, pilot.memory, pilot.disk, pilot.walltime, pilot.whole_node),
+        Decimal(pilot.cpus) if billing is None else billing,
+        *(account, tier, cluster, price_of(pricing, tier, cluster), pricing.currency),
+    )
+
+
+def budget_costs(config: Config, learned: Mapping[str, Decimal], place: Place) -> dict[str, Amount | None]:
+    """What a new pilot reserves, by each measure of a budget. None where that cannot be told."""
+    pilot = config.launch(place).pilot
+    terms = terms_of(config, learned, place, pilot)
+    costs = dict.fromkeys(Spend._fields) if terms.walltime is None else reservation(terms)._asdict()
+    if terms.price is None:
+        costs["amount"] = None
+    return costs | {UNBILLED: int(known_billing(learned, place, pilot) is None)}
 
 
 def time_limit(terms: Terms) -> float:

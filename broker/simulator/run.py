@@ -11,16 +11,16 @@ from functools import partial
 
 from broker import parts
 from broker.config.effective import Config
-from broker.engine.engine import Engine, Parts
+from broker.engine.engine import Engine
+from broker.engine.parts import Parts
 from broker.model import scopes
 from broker.model.pilots import Outcome, State
-from broker.model.requests import Request
+from broker.model.requests import REST, Request, added_up
 from broker.policy.spending import spend
 from broker.simulator.scenario import Outage, Scenario, Step
-from broker.simulator.standins import Forgetful, ModelBackend, Trusting, model_batch, stage_nothing
+from broker.simulator.standins import ModelBackend, NoStore, model_batch, stage_nothing, trust_credential
 from broker.simulator.virtual import VirtualClock, run_virtually
 from broker.simulator.world import World
-from broker.state.demand import REST, added_up
 from broker.store.changes import Saved
 
 _SAMPLES = 240
@@ -58,9 +58,9 @@ async def _play(config: Config, scenario: Scenario, seed: int, progress: Callabl
         lambda _: [] if scenario.demand else static,
         model_batch,
         stage_nothing,
+        read_credential=trust_credential,
     )
-    engine = Engine(config, standins, Forgetful(), Saved(), clock, random.Random(seed))
-    engine.ledger.credentials = Trusting()
+    engine = Engine(config, standins, NoStore(), Saved(), clock, random.Random(seed))
     for step in scenario.demand:
         loop.call_later(step.at, _ask, engine, step)
     for outage in scenario.outages:
@@ -89,7 +89,7 @@ def _ask(engine: Engine, step: Step) -> None:
         if fnmatchcase(entry, step.entry):
             key = f"{step.client}/{entry}"
             engine.ledger.demand.put(Request(REST, key, step.client, entry, step.idle, step.total))
-    engine.hurry()
+    engine.list_soon()
 
 
 def _switch(config: Config, world: World, outage: Outage, change: int) -> None:

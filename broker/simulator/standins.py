@@ -8,9 +8,9 @@ from broker.backends.protocol import Backend, BackendError, Batch
 from broker.config.effective import Config
 from broker.model.pilots import Ending, Outcome, PilotRef, Place
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
-from broker.model.requests import Request
+from broker.model.requests import CredentialKind, Request
 from broker.simulator.world import Job, World
-from broker.state.credentials import Credential, CredentialWatch, Kind
+from broker.state.credentials import Credential
 from broker.store.changes import Changes
 from broker.store.store import Store
 
@@ -70,7 +70,7 @@ def stage_nothing(backend: Backend[Any, Any], batch: Batch[Any]) -> None:
     return
 
 
-class Forgetful(Store):
+class NoStore(Store):
     """A simulation never restarts, so it needs no database."""
 
     def __init__(self) -> None:
@@ -80,8 +80,6 @@ class Forgetful(Store):
         return
 
 
-class Trusting(CredentialWatch):
+def trust_credential(path: Path, kind: CredentialKind, known: Credential) -> Credential:
     """The operator's credentials need not be on the machine that simulates."""
-
-    def look(self, path: Path, kind: Kind, now: float) -> Credential:
-        return Credential()
+    return known

@@ -2,7 +2,7 @@
 
 import asyncio
 import selectors
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from broker.state.clock import Clock
@@ -30,6 +30,14 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 
     def time(self) -> float:
         return self._jumper.now
+
+    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> asyncio.Future[T]:  # type: ignore[override]
+        """At once, since virtual time would not wait for a thread."""
+
+        async def call() -> T:
+            return func(*args)
+
+        return self.create_task(call())
 
 
 class VirtualClock(Clock):

@@ -1,6 +1,7 @@
 """What pilots have reserved and spent."""
 
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -9,8 +10,7 @@ from broker.config.tables import PilotSettings
 from broker.model.pilots import Place
 from broker.model.records import Pilot, Spend, SpendKey, Terms
 from broker.model.scopes import Scope
-from broker.policy.prices import price_of, tier_of
-from broker.policy.spending import DAY, period_days, runs_out
+from broker.policy.spending import DAY, billing_key, known_billing, period_days, runs_out, terms_of
 from broker.state.journal import Journal
 from broker.store.changes import Saved
 
@@ -26,37 +26,48 @@ class Standing:
     renews: float | None
 
 
-def _shape(place: Place, cpus: int | None, gpus: int | None, memory: int | None, whole_node: bool) -> str:
-    """Billing weights belong to a partition, so equal shapes at two sub-entries may differ."""
-    return f"{place.backend}/{place.entry}/{place.sub_entry}/{cpus}/{gpus}/{memory}/{whole_node}"
-
-
 class Budgets:
     def __init__(self, config: Config, journal: Journal, saved: Saved) -> None:
         self._config = config
         self._journal = journal
         self._spending = saved.spending
         self._billing = {shape: Decimal(units) for shape, units in saved.notes.get("billing", {}).items()}
+        self._billing_copy: Mapping[str, Decimal] | None = None
+        self._unbilled: set[Place] = set()
         self._today: int | None = None
         self._spent: dict[str, Decimal] = {}
         self._first_day: dict[str, int] = {}
 
     def reconfigure(self, config: Config) -> None:
         self._config = config
-        self._today = None
+        self._today, self._billing_copy, self._unbilled = None, None, set()
         for key in [key for key in self._spending if key.entry in config.renames]:
             self._merge(key, key._replace(entry=config.renames[key.entry]))
 
-    def known_billing(self, place: Place, pilot: PilotSettings) -> Decimal | None:
-        if pilot.billing is not None:
-            return pilot.billing
-        return self._billing.get(_shape(place, pilot.cpus, pilot.gpus, pilot.memory, pilot.whole_node))
+    def billing(self) -> Mapping[str, Decimal]:
+        """A copy of the billing that queues have shown, for a snapshot."""
+        if self._billing_copy is None:
+            self._billing_copy = dict(self._billing) if self._config.budgets else {}
+        return self._billing_copy
+
+    def unbilled_places(self) -> Collection[Place]:
+        """The places that have had pilots, but whose billing no queue has shown."""
+        return self._unbilled
+
+    def check_billing(self, place: Place) -> None:
+        if (
+            self._config.budgets
+            and known_billing(self._billing, place, self._config.launch(place).pilot) is None
+        ):
+            self._unbilled.add(place)
+        else:
+            self._unbilled.discard(place)
 
     def saw_billing(self, pilot: Pilot) -> None:
         """Learn from a listed pilot. A queue that shows no billing bills the cpus."""
         terms = pilot.terms
         if terms.cpus is not None:
-            shape = _shape(pilot.place, terms.cpus, terms.gpus, terms.memory, terms.whole_node)
+            shape = billing_key(pilot.place, terms)
             units = self._billing.get(shape, Decimal(terms.cpus)) if pilot.billing is None else pilot.billing
             if pilot.started is None and pilot.billing is not None:
                 # This is only what was requested. It may be less than is allocated: for a node, far less.
@@ -64,27 +75,19 @@ class Budgets:
                     return
                 units = max(units, self._billing.get(shape, units))
             if self._billing.get(shape) != units:
-                self._billing[shape] = units
+                self._billing[shape], self._billing_copy = units, None
                 self._journal.note("billing", shape, units)
+                for place in [place for place in self._unbilled if place.entry == pilot.place.entry]:
+                    self.check_billing(place)
 
     def terms(self, place: Place, pilot: PilotSettings) -> Terms:
         """For a pilot that is sent now."""
-        pricing, sub_entry = self._config.pricing, self._config.sub_entry(place)
-        account = self._config.client(place.client).account
-        tier = tier_of(pricing, account)
-        cluster = (sub_entry and sub_entry.cluster) or place.backend
-        billing = self.known_billing(place, pilot)
-        return Terms(
-            *(pilot.cpus, pilot.gpus, pilot.memory, pilot.disk, pilot.walltime, pilot.whole_node),
-            Decimal(pilot.cpus) if billing is None else billing,
-            *(account, tier, cluster, price_of(pricing, tier, cluster), pricing.currency),
-        )
+        return terms_of(self._config, self._billing, place, pilot)
 
     def terms_in_file(self, place: Place) -> Terms:
         """None are known where the file has no pilot for the place."""
-        sub_entry = self._config.sub_entry(place)
-        launch = sub_entry.launch(place.client) if sub_entry else None
-        return self.terms(place, launch.pilot) if launch else Terms()
+        pilot = self._config.launch(place).pilot
+        return self.terms(place, pilot) if pilot.payload else Terms()
 
     def book(self, place: Place, submitted: float, change: Spend) -> None:
         """Cost belongs to the day of submission."""
@@ -103,7 +106,7 @@ class Budgets:
         return Standing(spent, runs_out(limit - spent, spent, since, now), following and following * DAY)
 
     def fold_old_days(self, now: float) -> None:
-        """Old days join the first one of their kind: the totals stay, and the table stays small."""
+        """Merge the old days of each sub-entry and client, so that the table stays small."""
         old: dict[tuple[str, ...], list[SpendKey]] = defaultdict(list)
         for key in self._spending:
             if key.day < now // DAY - _DAYS_KEPT_APART:

@@ -19,7 +19,7 @@ class Clock:
 
 
 class SteadyClock(Clock):
-    """A wall clock that sits out brief jumps: it goes on at its own pace until a jump has lasted."""
+    """A wall clock that ignores brief jumps: it goes on at its own pace until a jump has lasted."""
 
     def __init__(self, wall: Clock, proven: float | None) -> None:
         self._wall = wall
@@ -47,12 +47,12 @@ class SteadyClock(Clock):
         """
         return min(self.time(), self._proven_at_start + 2 * (self.monotonic() - self._started))
 
-    def handed_on(self) -> float:
+    def proven_for_successor(self) -> float:
         """Where the next daemon's `proven` starts. A clock that is behind does not take it back."""
         return max(self.proven(), self._proven_at_start)
 
     def follow(self) -> float:
-        """Take over a jump that has lasted, and return its seconds; else 0."""
+        """Accept a jump that has lasted, and return its seconds; else 0."""
         now = self.monotonic()
         jump = self._wall.time() - now - self._offset
         if abs(jump) >= _DRIFT:

@@ -10,15 +10,14 @@ from typing import Self
 import structlog
 
 from broker.config.effective import Config
-from broker.model.controls import IN_FILE, Closure, ClosureKind, Override
+from broker.model.controls import IN_FILE, Closure, ClosureKind, Control, Override, signature
+from broker.model.limits import BUDGET
 from broker.model.scopes import Scope
-from broker.model.units import format_time
 from broker.state.journal import Journal, from_note
+from broker.state.marks import Marks
 from broker.store.changes import Saved
 
 log = structlog.get_logger()
-
-Control = Override | Closure
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +40,8 @@ class Limit:
         return origin
 
 
-def signature(change: Control) -> str:
-    until = "" if change.until is None else f" until {format_time(change.until)}"
-    return f"by {change.who}{until}" + (f": {change.reason}" if change.reason else "")
-
-
 def _subject(change: Control) -> str:
-    """Controls of a scope with one subject lie over each other. Downtimes stand side by side."""
+    """A control hides the others of its scope that have the same subject. Downtimes hide none."""
     if isinstance(change, Override):
         return change.key
     if change.kind is ClosureKind.DOWNTIME:
@@ -64,10 +58,11 @@ def _is_downtime(change: Control) -> bool:
 
 
 class Controls:
-    """A timed override, pause or drain lies over those that outlast it, which are back when it ends."""
+    """A timed override, pause or drain hides those that outlast it, and they are back when it ends."""
 
-    def __init__(self, journal: Journal, saved: Saved, now: float) -> None:
+    def __init__(self, journal: Journal, marks: Marks, saved: Saved, now: float) -> None:
         self._journal: Journal | None = journal
+        self._marks = marks
         self._now = now  # Of the last `expire`. What has run out by then is hidden until it is deleted.
         self._by_scope: dict[Scope, dict[str, Control]] = {}  # Then by the key of its note.
         stored: dict[str, Control] = {}
@@ -79,7 +74,7 @@ class Controls:
     def draft(self) -> Self:
         """A copy to try changes on. Nothing done to it is stored."""
         draft = copy(self)
-        draft._journal = None
+        draft._journal, draft._marks = None, Marks()
         draft._by_scope = {scope: dict(each) for scope, each in self._by_scope.items()}
         return draft
 
@@ -105,14 +100,14 @@ class Controls:
 
     def limits(self, config: Config, scope: Scope) -> dict[str, Limit]:
         """Each limit that the file or an override gives the scope, its budget included."""
-        in_file = vars(config.limits_of(scope)) if config.limits_of(scope) else {}
+        in_file = vars(table) if (table := config.limits_of(scope)) else {}
         limits = {key: Limit(value, value) for key, value in in_file.items() if value is not None}
         if budget := config.budgets.get(scope):
-            limits["budget"] = Limit(budget.limit, budget.limit)
+            limits[BUDGET] = Limit(budget.limit, budget.limit)
         for override in self.overrides(scope):
             key = override.key
             beneath = limits[key].override if key in limits else None
-            if key != "budget":
+            if key != BUDGET:
                 value = None if override.value is None else int(override.value)
                 limits[key] = Limit(value, in_file.get(key), override, beneath)
             elif budget:  # An override changes the amount; measure and period are the file's.
@@ -127,6 +122,7 @@ class Controls:
         key = f"{change.scope} {_subject(change)} until {change.until}"
         self._by_scope.setdefault(change.scope, {})[key] = change
         self._note(change, key, change)
+        self._marks.expire_at(self._next_time(change))
 
     def drop(self, change: Control) -> None:
         changes = self._by_scope[change.scope]
@@ -146,7 +142,7 @@ class Controls:
             self.put(downtime)
 
     def shift(self, seconds: float) -> None:
-        """The clock is set. What was given a length keeps it; a downtime keeps its dates."""
+        """The clock has been set. What was given a length keeps it; a downtime keeps its dates."""
         timed = [change for change in self if not _is_downtime(change)]
         for change in timed:
             self.drop(change)
@@ -155,26 +151,35 @@ class Controls:
             self.put(_shifted(change, seconds))
 
     def rewind(self) -> None:
-        """What was set at a time still to come was set under another clock: it runs from now."""
+        """A control dated in the future was set under another clock, so it runs from now."""
         for change in self:
             ahead = (change.at if isinstance(change, Override) else change.start) - self._now
             if ahead > 0 and not _is_downtime(change):
                 self.drop(change)
                 self.put(_shifted(change, -ahead))
 
-    def expire(self, now: float, proven: float) -> list[float]:
-        """End what has run out. Returns the times at which the rest begin or end."""
-        times = []
+    def expire(self, now: float) -> float:
+        """Mark what has begun or run out. Returns when the next control does."""
         for change in self._stored():
             if self._now < _end(change) <= now:
                 log.info("ran out", scope=change.scope, what=_subject(change).split()[0], who=change.who)
+            if self._next_time(change) <= now:
+                self._marks.mark(change.scope)
+        self._now = now
+        return min(map(self._next_time, self._stored()), default=inf)
+
+    def tidy(self, proven: float) -> None:
+        """Delete what has surely run out."""
+        for change in self._stored():
             if _end(change) <= proven:
                 self.drop(change)
-            times += [change.until, change.start if isinstance(change, Closure) else None]
-        self._now = now
-        return [time for time in times if time is not None and time > now]
+
+    def _next_time(self, change: Control) -> float:
+        times = _end(change), change.start if isinstance(change, Closure) else inf
+        return min((time for time in times if time > self._now), default=inf)
 
     def _note(self, change: Control, key: str, value: Control | None) -> None:
+        self._marks.mark(change.scope)
         if self._journal is not None:
             self._journal.note("override" if isinstance(change, Override) else "closure", key, value)
 

@@ -2,21 +2,22 @@
 
 import base64
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import inf
 from pathlib import Path
-from typing import Literal
 
 import structlog
 
-from broker.config.effective import Launch
+from broker.model import scopes
+from broker.model.requests import CredentialFile, CredentialKind
 from broker.model.units import format_time
+from broker.state.marks import Marks
 
 log = structlog.get_logger()
 
-Kind = Literal["scitoken", "proxy"]
 LARGEST_FILE = 1024**2
 WARN_AHEAD = 12 * 3600  # So that a night's expiry is known the evening before.
-_LOOK_EVERY = 0.5
 _FORGET_AFTER = 3600
 
 
@@ -24,7 +25,7 @@ class CredentialError(Exception):
     pass
 
 
-def expiry(path: Path, kind: Kind) -> float | None:
+def expiry(path: Path, kind: CredentialKind) -> float | None:
     """None for a token that names no expiry."""
     try:
         if not path.is_file():
@@ -60,62 +61,79 @@ def _proxy_expiry(path: Path, content: bytes) -> float:
     return min(certificate.not_valid_after_utc for certificate in chain).timestamp()
 
 
-def files_of(launch: Launch) -> list[tuple[Path, Kind]]:
-    glidein = launch.pilot.glidein
-    files: list[tuple[Path | None, Kind]] = [
-        (launch.credentials.scitoken_file, "scitoken"),
-        (launch.credentials.proxy_file, "proxy"),
-        (glidein.token_file if glidein else None, "scitoken"),
-    ]
-    return [(path, kind) for path, kind in files if path]
+@dataclass(frozen=True, slots=True)
+class Credential:
+    version: object = None  # Of the file. None after a failed read, whose cause may pass.
+    expires: float | None = None
+    error: str | None = None
+
+
+def read_credential(path: Path, kind: CredentialKind, known: Credential) -> Credential:
+    """Blocks. The file is read only if it differs from the `known` one."""
+    try:
+        stat = path.stat()
+        version = stat.st_ino, stat.st_size, stat.st_ctime_ns
+    except OSError:
+        version = None
+    try:
+        return known if version and version == known.version else Credential(version, expiry(path, kind))
+    except CredentialError as error:
+        return Credential(error=str(error))
 
 
 @dataclass(slots=True)
-class Credential:
-    version: object = None
-    looked: float = 0
-    read: bool = False
-    expires: float | None = None
-    problem: str | None = None
+class _Watched:
+    credential: Credential = field(default_factory=Credential)
+    entries: set[str] = field(default_factory=set)
+    read_at: float = 0
     warned: bool = False
 
 
-class CredentialWatch:
-    """Reads a file afresh when it changes, and warns once for each version of it."""
+class Credentials:
+    """What was last read from each file. It warns once for each version of a file."""
 
-    def __init__(self) -> None:
-        self._known: dict[tuple[Path, Kind], Credential] = {}
+    def __init__(self, marks: Marks) -> None:
+        self.problems: dict[CredentialFile, str] = {}
+        self._marks = marks
+        self._watched: dict[CredentialFile, _Watched] = {}
 
-    def look(self, path: Path, kind: Kind, now: float) -> Credential:
-        known = self._known.get((path, kind)) or Credential()
-        if abs(now - known.looked) < _LOOK_EVERY:
-            return known
-        try:
-            stat = path.stat()
-            version: object = (stat.st_ino, stat.st_size, stat.st_ctime_ns)
-        except OSError as error:
-            version = error.errno
-        if version != known.version:
-            known = self._known[path, kind] = Credential(version)
-        problem = None
-        if not known.read:  # A read can fail for a cause that passes, such as a lack of descriptors.
-            try:
-                known.expires, known.read = expiry(path, kind), True
-            except CredentialError as error:
-                problem = str(error)
-        if known.expires is not None and known.expires <= now:
-            problem = f"{path} expired at {format_time(known.expires)}"
-        elif known.expires is not None and known.expires - now < WARN_AHEAD and not known.warned:
-            known.warned = True
-            log.warning("credential expires soon", file=str(path), expires=format_time(known.expires))
-        if problem and problem != known.problem:
-            log.warning("credential is unusable", problem=problem)
-        known.looked, known.problem = now, problem
-        return known
+    def __getitem__(self, file: CredentialFile) -> Credential:
+        return self._watched.get(file, _Watched()).credential
 
-    def problem(self, files: list[tuple[Path, Kind]], now: float) -> str | None:
-        problems = [self.look(path, kind, now).problem for path, kind in files]
-        return next(filter(None, problems), None)
+    def record(
+        self, file: CredentialFile, credential: Credential, entries: Iterable[str], now: float
+    ) -> None:
+        """`entries` are those whose pilots need it."""
+        watched = self._watched.setdefault(file, _Watched())
+        if credential != watched.credential:
+            watched.credential, watched.warned = credential, False
+        watched.entries.update(entries)
+        watched.read_at = now
+        self._marks.expire_at(self._check(file, now))
+
+    def expire(self, now: float) -> float:
+        """Returns when the next one expires."""
+        return min((self._check(file, now) for file in self._watched), default=inf)
 
     def forget_unused(self, now: float) -> None:
-        self._known = {key: known for key, known in self._known.items() if now - known.looked < _FORGET_AFTER}
+        self._watched = {
+            file: each for file, each in self._watched.items() if now - each.read_at < _FORGET_AFTER
+        }
+        self.problems = {file: problem for file, problem in self.problems.items() if file in self._watched}
+
+    def _check(self, file: CredentialFile, now: float) -> float:
+        watched, path = self._watched[file], file[0]
+        problem, expires = watched.credential.error, watched.credential.expires
+        if expires is not None and expires <= now:
+            problem = f"{path} expired at {format_time(expires)}"
+        elif expires is not None and expires - now < WARN_AHEAD and not watched.warned:
+            watched.warned = True
+            log.warning("credential expires soon", file=str(path), expires=format_time(expires))
+        if problem != self.problems.pop(file, None):
+            for entry in watched.entries:
+                self._marks.mark(scopes.entry(entry))
+            if problem:
+                log.warning("credential is unusable", problem=problem)
+        if problem:
+            self.problems[file] = problem
+        return inf if problem or expires is None else expires

@@ -1,19 +1,22 @@
 """Every request in force, whatever its source."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 
 import structlog
 
 from broker.config.effective import Config
-from broker.model.requests import Reading, Request
+from broker.model import scopes
+from broker.model.requests import REST, Reading, Request
+from broker.state.clock import Clock
 from broker.state.journal import Journal, from_note
+from broker.state.marks import Marks
 from broker.store.changes import Saved
 
 log = structlog.get_logger()
 
-REST = "rest"
 _SEEN_STORED_EVERY = 600
 
 Pair = tuple[str, str]  # Entry and client.
@@ -24,123 +27,167 @@ class SourceState:
     speaks_for: Callable[[str], bool]
     reading: Reading = field(default_factory=lambda: Reading((), partial=True))
     error: str | None = None
+    by_pair: Mapping[Pair, Sequence[Request]] = field(default_factory=dict)
+
+    @property
+    def complete(self) -> bool:
+        return not (self.error or self.reading.partial)
 
 
 class Demand:
     """Requests put over REST are stored. The others are read afresh from their sources."""
 
-    def __init__(self, config: Config, journal: Journal, saved: Saved, now: float) -> None:
-        self._config = config
-        self._now = now  # Of the last `expire`. What has run out by then is hidden until it is deleted.
-        self._journal = journal
+    def __init__(self, config: Config, journal: Journal, marks: Marks, saved: Saved, clock: Clock) -> None:
         self.sources: dict[str, SourceState] = {}
+        self._config = config
+        self._journal = journal
+        self._marks = marks
+        self._clock = clock
         stored = [from_note(Request, value) for value in saved.notes.get("request", {}).values()]
         self._stored = {(request.entry, request.client): request for request in stored}
-        self.last_seen: dict[Pair, float] = {}
+        self._expired: set[Pair] = set()  # Stored, but hidden until it is certain that their time has come.
+        self._in_force: dict[str, dict[str, Sequence[Request]]] = {}
+        self._first_expiry: dict[
+            str, float
+        ] = {}  # By entry. A renewal leaves it too early, which is harmless.
+        self._last_seen: dict[str, dict[str, float]] = defaultdict(dict)
         for key, at in saved.notes.get("request_seen", {}).items():
             entry, _, client = key.partition("/")
-            self.last_seen[entry, client] = at
-        self._seen_stored = dict(self.last_seen)
-        self._by_entry: dict[str, dict[str, list[Request]]] | None = None
+            self._last_seen[entry][client] = at
 
-    def reconfigure(self, config: Config) -> None:
-        self._config = config
-        self._by_entry = None
-        for entry, client in [pair for pair in self._stored if pair[0] in config.renames]:
-            self.put(replace(self._stored[entry, client], entry=config.renames[entry]))
-            self.delete(entry, client)
-        for entry, client in [pair for pair in self.last_seen if pair[0] in config.renames]:
-            self.last_seen.setdefault((config.renames[entry], client), self.last_seen[entry, client])
-
-    def put(self, request: Request) -> None:
-        """Replaces the stored request of that client at that entry."""
-        self._stored[request.entry, request.client] = request
-        self._journal.note("request", f"{request.entry}/{request.client}", request)
-        self._by_entry = None
-
-    def delete(self, entry: str, client: str) -> bool:
-        self._journal.note("request", f"{entry}/{client}", None)
-        self._by_entry = None
-        request = self._stored.pop((entry, client), None)
-        return request is not None and self._stands(request)
-
-    def shift(self, seconds: float) -> None:
-        """The clock is set, and each stored request keeps the time that it had left."""
-        for request in list(filter(self._stands, self._stored.values())):
-            if request.expires is not None:
-                self.put(replace(request, expires=request.expires + seconds))
-        self._now, self._by_entry = self._now + seconds, None
-
-    def forget_unseen(self, since: float, keep: Callable[[Pair], bool]) -> None:
-        for entry, client in [pair for pair, at in self.last_seen.items() if at < since and not keep(pair)]:
-            del self.last_seen[entry, client]
-            self._seen_stored.pop((entry, client), None)
-            self._journal.note("request_seen", f"{entry}/{client}", None)
-
-    def _stands(self, request: Request) -> bool:
-        return request.expires is None or request.expires > self._now
-
-    def read(self, source: str, reading: Reading) -> bool:
-        """Take a source's reading. True if its requests have changed."""
-        state = self.sources[source]
-        changed = reading.requests != state.reading.requests
-        state.reading, state.error = reading, None
-        if changed:
-            self._by_entry = None
-        return changed
+    @property
+    def stored_count(self) -> int:
+        return len(self._stored) - len(self._expired)
 
     def by_entry(self) -> Mapping[str, Mapping[str, Sequence[Request]]]:
         """By entry, then client."""
-        if self._by_entry is None:
-            found: dict[str, dict[str, list[Request]]] = defaultdict(dict)
-            read = [request for state in self.sources.values() for request in state.reading.requests]
-            for request in (*filter(self._stands, self._stored.values()), *read):
-                entry = self._config.renames.get(request.entry, request.entry)
-                found[entry].setdefault(request.client, []).append(request)
-            self._by_entry = dict(found)
-        return self._by_entry
+        return self._in_force
 
     def of(self, entry: str, client: str) -> Sequence[Request]:
-        return self.by_entry().get(entry, {}).get(client, ())
+        return self._in_force.get(entry, {}).get(client, ())
 
-    def is_whole(self, client: str) -> bool:
-        """False while a source that may hold demand of the client cannot be read."""
-        return not any(
-            (state.error or state.reading.partial) and state.speaks_for(client)
-            for state in self.sources.values()
+    def last_seen(self, entry: str) -> Mapping[str, float]:
+        """When each client last had a request. For one that still has, it is some minutes old."""
+        return self._last_seen.get(entry, {})
+
+    def is_known(self, entry: str, client: str) -> bool:
+        """False for a client that never asked here, and while a source of its demand cannot be read."""
+        return client in self.last_seen(entry) and all(
+            source.complete or not source.speaks_for(client) for source in self.sources.values()
         )
 
     def has_joined(self, batch: str, job_id: str) -> bool:
-        return any((batch, job_id) in state.reading.joined for state in self.sources.values())
+        return any((batch, job_id) in source.reading.joined for source in self.sources.values())
 
-    def expire(self, now: float, proven: float) -> list[float]:
-        """End what has run out, and note what is still wanted. Returns when the rest run out."""
-        before, self._now, stands = self._now, now, self._stands
-        for request in [request for request in self._stored.values() if not stands(request)]:
-            if (request.expires or 0) > before:
-                self._by_entry = None
-                log.info("request expired", entry=request.entry, client=request.client)
-            if (request.expires or 0) <= proven:
-                self.delete(request.entry, request.client)
-        for state in self.sources.values():
-            if not all(map(stands, state.reading.requests)):
-                state.reading = replace(state.reading, requests=list(filter(stands, state.reading.requests)))
-                self._by_entry = None
-        times = []
-        for entry, clients in self.by_entry().items():
-            for client, requests in clients.items():
-                self.last_seen[entry, client] = now
-                if abs(now - self._seen_stored.get((entry, client), 0)) > _SEEN_STORED_EVERY:
-                    self._seen_stored[entry, client] = now
-                    self._journal.note("request_seen", f"{entry}/{client}", now)
-                times += [request.expires for request in requests if request.expires is not None]
-        return times
+    def put(self, request: Request) -> bool:
+        """Replace the stored request of that client at that entry. False for a mere renewal."""
+        self._stored[request.entry, request.client] = request
+        self._journal.note("request", f"{request.entry}/{request.client}", request)
+        return self._index(request.entry, request.client)
+
+    def delete(self, entry: str, client: str) -> None:
+        self._stored.pop((entry, client), None)
+        self._journal.note("request", f"{entry}/{client}", None)
+        self._index(entry, client)
+
+    def read(self, name: str, reading: Reading, error: str | None = None) -> None:
+        """Take a source's reading; with an `error`, its last one again."""
+        source, by_pair = self.sources[name], defaultdict(list)
+        for request in reading.requests:
+            by_pair[self._config.renames.get(request.entry, request.entry), request.client].append(request)
+        before, was_complete = source.by_pair, source.complete
+        source.reading, source.error, source.by_pair = reading, error, dict(by_pair)
+        for pair in {**before, **by_pair}:
+            if before.get(pair) != by_pair.get(pair):
+                self._index(*pair)
+        if source.complete != was_complete:
+            self._marks.mark_everything()
+
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
+        for entry, client in [pair for pair in self._stored if pair[0] in config.renames]:
+            self.put(replace(self._stored[entry, client], entry=config.renames[entry]))
+            self.delete(entry, client)
+        for former, entry in config.renames.items():
+            for client, at in self.last_seen(former).items():
+                self._last_seen[entry].setdefault(client, at)
+        for name, source in self.sources.items():
+            self.read(name, source.reading, source.error)
+        self._index_all()
+
+    def shift(self, seconds: float) -> None:
+        """The clock has been set, and each stored request keeps the time that it had left."""
+        before = self._clock.time() - seconds
+        for request in [each for each in self._stored.values() if before < _end(each) < inf]:
+            self.put(replace(request, expires=_end(request) + seconds))
+        self._index_all()
+
+    def expire(self, now: float) -> float:
+        """End what has run out. Returns when the next request may."""
+        for entry in [entry for entry, first in self._first_expiry.items() if first <= now]:
+            del self._first_expiry[entry]
+            for client, requests in list(self._in_force.get(entry, {}).items()):
+                if any(request.source == REST and _end(request) <= now for request in requests):
+                    log.info("request expired", entry=entry, client=client)
+                self._index(entry, client)
+        return min(self._first_expiry.values(), default=inf)
+
+    def tidy(self, proven: float) -> None:
+        """Delete what has surely run out, and store which requests are still there."""
+        for pair in [pair for pair in self._expired if _end(self._stored[pair]) <= proven]:
+            self.delete(*pair)
+        now = self._clock.time()
+        for entry, clients in self._in_force.items():
+            seen = self._last_seen[entry]
+            for client in [each for each in clients if abs(now - seen.get(each, 0)) > _SEEN_STORED_EVERY]:
+                self._saw(entry, client)
+
+    def forget_unseen(self, since: float, keep: Callable[[str, str], bool]) -> None:
+        for entry, seen in self._last_seen.items():
+            for client in [each for each, at in seen.items() if at < since and not keep(entry, each)]:
+                if not self.of(entry, client):
+                    del seen[client]
+                    self._journal.note("request_seen", f"{entry}/{client}", None)
+
+    def _index_all(self) -> None:
+        pairs = [(entry, client) for entry, clients in self._in_force.items() for client in clients]
+        read = (pair for source in self.sources.values() for pair in source.by_pair)
+        for pair in dict.fromkeys([*self._stored, *read, *pairs]):
+            self._index(*pair)
+
+    def _index(self, entry: str, client: str) -> bool:
+        """Bring the client's requests at the entry up to date. True if more than their expiry has changed."""
+        pair, before, now = (entry, client), self.of(entry, client), self._clock.time()
+        stored = [self._stored[pair]] if pair in self._stored else []
+        read = [request for source in self.sources.values() for request in source.by_pair.get(pair, ())]
+        requests = tuple(request for request in (*stored, *read) if _end(request) > now)
+        self._expired.discard(pair)
+        if stored and _end(stored[0]) <= now:
+            self._expired.add(pair)
+        if requests:
+            self._in_force.setdefault(entry, {})[client] = requests
+            first = min(self._first_expiry.get(entry, inf), *map(_end, requests))
+            self._first_expiry[entry] = first
+            self._marks.expire_at(first)
+        elif before:
+            del self._in_force[entry][client]
+            if not self._in_force[entry]:
+                del self._in_force[entry]
+        if (before and not requests) or (requests and client not in self.last_seen(entry)):
+            self._saw(entry, client)
+        changed = len(before) != len(requests) or _without_expiry(before) != _without_expiry(requests)
+        if changed:
+            self._marks.mark(scopes.entry_client(entry, client))
+        return changed
+
+    def _saw(self, entry: str, client: str) -> None:
+        now = self._last_seen[entry][client] = self._clock.time()
+        self._journal.note("request_seen", f"{entry}/{client}", now)
 
 
-def added_up(requests: Sequence[Request]) -> tuple[int, int | None]:
-    """The `idle` and `total` of one client at one entry."""
-    if len(requests) == 1:
-        return requests[0].idle, requests[0].total
-    totals = [request.total for request in requests if request.total is not None]
-    total = sum(totals) if requests and len(totals) == len(requests) else None
-    return sum(request.idle for request in requests), total
+def _end(request: Request) -> float:
+    return inf if request.expires is None else request.expires
+
+
+def _without_expiry(requests: Iterable[Request]) -> list[Request]:
+    return [replace(request, expires=None) for request in requests]

@@ -8,14 +8,15 @@ from dataclasses import replace
 import structlog
 
 from broker.config.effective import Config
-from broker.model.health import Health, HealthKey
+from broker.model import scopes
+from broker.model.health import Health, HealthKey, health_key
 from broker.model.messages import quoting
 from broker.model.pilots import Ending, Outcome, Place
 from broker.model.records import Pilot
 from broker.model.units import format_duration
 from broker.policy import backoff
 from broker.state.journal import Journal, from_note
-from broker.state.pilots import health_key
+from broker.state.marks import Marks
 from broker.store.changes import Saved
 
 log = structlog.get_logger()
@@ -26,9 +27,12 @@ _AVOID_SECONDS = 300
 
 
 class SiteHealth:
-    def __init__(self, config: Config, journal: Journal, saved: Saved, rng: random.Random) -> None:
+    def __init__(
+        self, config: Config, journal: Journal, marks: Marks, saved: Saved, rng: random.Random
+    ) -> None:
         self._config = config
         self._journal = journal
+        self._marks = marks
         self._rng = rng
         self._health = {
             HealthKey(*key.rsplit("/", 2)): from_note(Health, value)
@@ -38,7 +42,7 @@ class SiteHealth:
         self._proofs: list[tuple[float, int, Pilot]] = []  # Running pilots, by when they count as sound.
         for pilot in saved.pilots:
             if pilot.on_node and self[health_key(pilot.place)].until is not None:
-                self._await_proof(pilot, pilot.since)
+                self._credit_later(pilot, pilot.since)
 
     def __getitem__(self, key: HealthKey) -> Health:
         return self._health.get(key, _UNTRIED)
@@ -55,28 +59,27 @@ class SiteHealth:
                 self._keep(key._replace(entry=config.renames[key.entry]), health)
 
     def shift(self, seconds: float) -> None:
-        """The clock is set, and every wait keeps its length."""
+        """The clock has been set, and every wait keeps its length."""
         for key, health in self._health.items():
             self._keep(key, backoff.shifted(health, seconds))
         self._avoided = {place: until + seconds for place, until in self._avoided.items()}
         self._proofs = [(due + seconds, number, pilot) for due, number, pilot in self._proofs]
 
     def rewind(self, now: float) -> None:
-        """What happened at a time still to come happened under another clock: it counts from now."""
+        """An event dated in the future happened under another clock, so it counts from now."""
         for key, health in self._health.items():
             if (ahead := max(health.since, health.last_start) - now) > 0:
                 self._keep(key, backoff.shifted(health, -ahead))
 
-    def avoided_until(self, place: Place, now: float) -> float:
-        """0 for one that is not avoided."""
-        until = self._avoided.get(place._replace(request=""), 0)
-        return until if until > now else 0
+    def avoided(self, now: float) -> dict[Place, float]:
+        return {place: until for place, until in self._avoided.items() if until > now}
 
     def refused(self, place: Place, reason: str, now: float) -> None:
         # In a pool the fault may be one back end's, so the others are tried before the sub-entry is blamed.
         if (sub_entry := self._config.sub_entry(place)) and len(sub_entry.backends) > 1:
-            again = self.avoided_until(place, now)
+            again = self._avoided.get(place._replace(request=""), 0) > now
             self._avoided[place._replace(request="")] = now + _AVOID_SECONDS
+            self._marks.mark(scopes.entry_client(place.entry, place.client))
             if not again:
                 log.warning("avoiding", backend=place.backend, **health_key(place)._asdict(), reason=reason)
                 return
@@ -95,7 +98,7 @@ class SiteHealth:
         health = backoff.retried_early(self[health_key(pilot.place)], now)
         self._update(pilot.place, replace(health, last_start=now))
         if pilot.ending is None:
-            self._await_proof(pilot, now)
+            self._credit_later(pilot, now)
 
     def held(self, pilot: Pilot, now: float) -> None:
         self._failed(pilot, self[health_key(pilot.place)], f"pilots are held: {pilot.reason}", now)
@@ -112,13 +115,14 @@ class SiteHealth:
         else:
             self._update(pilot.place, health)
 
-    def take_proofs(self, now: float) -> None:
+    def credit_running(self, now: float) -> None:
+        """Count as successes the pilots that have now run long enough."""
         while self._proofs and self._proofs[0][0] <= now:
             pilot = heapq.heappop(self._proofs)[2]
             if pilot.on_node and pilot.ending is None:
                 self._update(pilot.place, backoff.proved(self[health_key(pilot.place)], pilot))
 
-    def _await_proof(self, pilot: Pilot, now: float) -> None:
+    def _credit_later(self, pilot: Pilot, now: float) -> None:
         settings = self._config.upkeep_of(pilot.place.entry).backoff
         due = now + backoff.proof_time(self[health_key(pilot.place)], settings)
         heapq.heappush(self._proofs, (due, pilot.id, pilot))
@@ -141,6 +145,7 @@ class SiteHealth:
 
     def _keep(self, key: HealthKey, health: Health) -> None:
         self._health[key] = health
+        self._marks.mark(scopes.entry_client(key.entry, key.client))
         self._journal.note("health", "/".join(key), health)
 
 

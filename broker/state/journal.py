@@ -1,6 +1,7 @@
 """Collects what has changed in memory, and writes it."""
 
 import asyncio
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -27,12 +28,24 @@ def from_note(kind: type[T], value: object) -> T:
 
 
 class Journal:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, error_changed: Callable[[], object] = bool) -> None:
         self.store = store
         self.changes = Changes()
-        self.error: str | None = None
+        self._error: str | None = None
+        self._error_changed = error_changed
         self._writing = asyncio.Lock()
         self._failures = 0
+
+    @property
+    def error(self) -> str | None:
+        """Why the database cannot be written."""
+        return self._error
+
+    @error.setter
+    def error(self, error: str | None) -> None:
+        if error != self._error:
+            self._error = error
+            self._error_changed()
 
     def pilot(self, pilot: Pilot) -> None:
         self.changes.pilots[pilot.id] = pilot
@@ -47,14 +60,14 @@ class Journal:
 
     async def flush(self) -> None:
         """All that changed before this call is on disk when it returns. Raises StoreError."""
-        # A caller that is cancelled must not leave it open whether the transaction was made.
+        # Shielded, so that a cancelled caller cannot leave the outcome of a transaction unknown.
         if error := await asyncio.shield(self._flush()):
             raise error
 
     async def _flush(self) -> StoreError | None:
         failures = self._failures
         async with self._writing:
-            # Those that waited for a write that failed share its failure, so that their waits do not add up.
+            # Callers that waited behind a failed write fail with it, so that their waits do not add up.
             if self.error and self._failures != failures:
                 return StoreError(self.error)
             if not self.changes:

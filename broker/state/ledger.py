@@ -1,4 +1,4 @@
-"""The owner of all that changes. Nothing here awaits, so every step is whole."""
+"""The owner of all that changes. Nothing here awaits, and each change marks the scopes that it touches."""
 
 import random
 import sys
@@ -11,6 +11,7 @@ from math import inf
 import structlog
 
 from broker.config.effective import Config
+from broker.model.health import health_key
 from broker.model.pilots import Ending, Outcome, Place, Seen, State
 from broker.model.records import BatchRecord, Pilot, Spend, Terms
 from broker.model.text import brief
@@ -19,10 +20,11 @@ from broker.state.batch_sizes import BatchSizes
 from broker.state.budgets import Budgets
 from broker.state.clock import Clock, SteadyClock
 from broker.state.controls import Controls
-from broker.state.credentials import CredentialWatch
+from broker.state.credentials import Credentials
 from broker.state.demand import Demand
 from broker.state.health import SiteHealth
 from broker.state.journal import Journal
+from broker.state.marks import Marks
 from broker.state.pilots import LivePilots
 from broker.state.rates import Rates
 from broker.state.tracker import Call, Tracker
@@ -36,15 +38,16 @@ class Ledger:
     def __init__(self, config: Config, store: Store, saved: Saved, clock: Clock, rng: random.Random) -> None:
         self.config = config
         self.clock = SteadyClock(clock, saved.notes.get("clock", {}).get("proven"))
-        self.journal = Journal(store)
+        self.marks = Marks()
+        self.journal = Journal(store, self.marks.mark_everything)
         self.pilots = LivePilots(config, ())
         self.rates = Rates(config)
         self.budgets = Budgets(config, self.journal, saved)
-        self.health = SiteHealth(config, self.journal, saved, rng)
-        self.controls = Controls(self.journal, saved, clock.time())
-        self.demand = Demand(config, self.journal, saved, clock.time())
+        self.health = SiteHealth(config, self.journal, self.marks, saved, rng)
+        self.controls = Controls(self.journal, self.marks, saved, clock.time())
+        self.demand = Demand(config, self.journal, self.marks, saved, self.clock)
         self.batch_sizes = BatchSizes(clock)
-        self.credentials = CredentialWatch()
+        self.credentials = Credentials(self.marks)
         self.trackers: dict[str, Tracker] = {}
         # Since the daemon started, by entry and by "submitted", "refused", "started" or an outcome.
         self.event_counts: Counter[tuple[str, str]] = Counter()
@@ -60,7 +63,7 @@ class Ledger:
         self._restore(saved)
         self._configure(config, saved.pilots)
         self._rewind(clock.time())
-        self.journal.note("clock", "proven", self.clock.handed_on())
+        self.journal.note("clock", "proven", self.clock.proven_for_successor())
 
     def _restore(self, saved: Saved) -> None:
         now, monotonic = self.clock.time(), self.clock.monotonic()
@@ -90,8 +93,30 @@ class Ledger:
         for pilot in self.pilots.by_id.values():
             pilot.since = min(pilot.since, now)
 
-    def follow_clock(self) -> float:
-        """Once a jump of the clock has lasted, move all waits with it. Returns its seconds, or 0."""
+    def expire(self) -> None:
+        """Let requests, controls and credentials begin and run out. It costs nothing while none is due."""
+        if (now := self.clock.time()) >= self.marks.next_expiry:
+            self.marks.next_expiry = min(
+                part.expire(now) for part in (self.controls, self.demand, self.credentials)
+            )
+
+    def tidy(self) -> None:
+        """Once an interval: follow the clock, and delete what has surely run out."""
+        self._follow_clock()
+        self.expire()
+        self.controls.tidy(self.clock.proven())
+        self.demand.tidy(self.clock.proven())
+
+    def prune(self, cutoff: float) -> None:
+        """Forget what is no longer needed. History before `cutoff` is being deleted."""
+        self.budgets.fold_old_days(self.clock.proven())
+        self.credentials.forget_unused(self.clock.proven())
+        # Without a record of their request, idle pilots would count as adopted and never be removed.
+        self.demand.forget_unseen(cutoff, keep=lambda entry, client: client in self.pilots.clients(entry))
+        self.journal.note("clock", "proven", self.clock.proven_for_successor())
+
+    def _follow_clock(self) -> None:
+        """Once a jump of the clock has lasted, move all waits with it."""
         if seconds := self.clock.follow():
             log.warning("the clock has been set, and the broker now follows it", seconds=round(seconds))
             for part in (self.health, self.controls, self.demand):
@@ -99,7 +124,8 @@ class Ledger:
             for pilot in self.pilots.by_id.values():
                 pilot.since += seconds
                 self.journal.pilot(pilot)
-        return seconds
+            self.marks.expire_at(-inf)
+            self.marks.mark_everything()
 
     def reconfigure(self, config: Config) -> None:
         self._configure(config, sorted(self.pilots.by_id.values(), key=lambda pilot: pilot.since))
@@ -114,6 +140,12 @@ class Ledger:
         self.rates = self.rates.reconfigured(config)
         for part in (self.budgets, self.health, self.controls, self.demand):
             part.reconfigure(config)
+        for name in config.backends:
+            self.tracker(name)
+        for entry in self.pilots.entries():
+            for place in self.pilots.places(entry):
+                self.budgets.check_billing(place)
+        self.marks.mark_everything()
 
     def tracker(self, backend: str) -> Tracker:
         if backend not in self.trackers:
@@ -121,7 +153,8 @@ class Ledger:
         return self.trackers[backend]
 
     def reserve(self, batch: BatchRecord) -> Call:
-        """From here on the batch's pilots count toward every limit."""
+        """From here on the batch's pilots count toward every limit. The plan foresaw them, so it stands."""
+        self.budgets.check_billing(batch.place)
         pilots = [self._new(batch.place, batch.id, batch.terms, batch.created) for _ in range(batch.count)]
         batch.epoch = self._epoch
         self.journal.changes.batches[batch.id] = batch
@@ -132,6 +165,17 @@ class Ledger:
 
     def is_probe(self, pilot: Pilot) -> bool:
         return pilot.batch in self._live_batches and self._live_batches[pilot.batch].probe
+
+    def ask_removal(self, pilot: Pilot, why: str) -> None:
+        pilot.removal = why
+        self.journal.pilot(pilot)
+        self.journal.event(pilot, self.clock.time(), "removal asked", why)
+
+    def ask_release(self, pilot: Pilot, why: str) -> None:
+        pilot.releases, pilot.since = pilot.releases + 1, self.clock.time()
+        self.journal.pilot(pilot)
+        self.journal.event(pilot, pilot.since, "release asked", why)
+        self.marks.mark_pilots(pilot.place)
 
     def reserve_release(self, record: BatchRecord, pilots: list[Pilot]) -> None:
         """A release takes from the rates as a batch does. A run so far is charged, as another will follow."""
@@ -172,6 +216,15 @@ class Ledger:
             self._drop(pilot)
             self.journal.changes.cancelled.add(pilot.id)
 
+    def refused(self, place: Place, count: int, reason: str, *, retry_smaller: bool) -> None:
+        self.event_counts[place.entry, "refused"] += count
+        if retry_smaller:
+            log.info("batch refused; trying fewer", **health_key(place)._asdict(), count=count, reason=reason)
+            self.batch_sizes.cut(place, count, reason)
+        else:
+            self.batch_sizes.let_grow(place)
+            self.health.refused(place, f"it refused pilots: {reason}", self.clock.time())
+
     def settle_batch(self, batch: BatchRecord, *, lost: bool) -> None:
         """No more of the batch will arrive."""
         if batch.landed is not None:
@@ -190,7 +243,7 @@ class Ledger:
             self.health.refused(batch.place, f"a batch never arrived: {batch.reason}", self.clock.time())
 
     def adopt(self, found: Sequence[Seen], now: float) -> list[Pilot]:
-        """Take in pilots that the database does not know, and charge them as the file would today."""
+        """Record listed pilots that the database does not know, and charge them as the file would today."""
         if self._last_id == 0:
             log.warning(
                 "the queue has pilots that this database never knew. They count toward the file's limits; "
@@ -210,6 +263,7 @@ class Ledger:
                 uncounted[batch, place, submitted, own] += 1
         recent, monotonic = [], self.clock.monotonic()
         for (batch, place, submitted, own), count in uncounted.items():
+            self.budgets.check_billing(place)
             self.budgets.book(place, submitted, Spend().plus(reservation(own), count))
             landed = min(submitted + 1, now)  # A queue's times are whole seconds.
             recent.append((monotonic - (now - landed), place, count))
@@ -226,7 +280,9 @@ class Ledger:
         twin = tracker.by_job.get(seen.job_id)
         if twin is None or twin.batch != seen.batch:
             return False
+        self.pilots.discard(pilot)
         pilot.terms = twin.terms
+        self.pilots.add(pilot)
         tracker.forget(twin, f"it is now followed through the back end {seen.place.backend}")
         self._recharge(pilot, charge(twin))
         return True
@@ -260,6 +316,7 @@ class Ledger:
             self.budgets.saw_billing(pilot)
         if seen.state is not pilot.state:
             self._change_state(pilot, seen.state, now)
+        self.marks.mark_pilots(pilot.place)
         self.journal.pilot(pilot)
 
     def _change_state(self, pilot: Pilot, state: State, now: float) -> None:
@@ -281,10 +338,10 @@ class Ledger:
     def end(self, pilot: Pilot, ending: Ending) -> None:
         self._drop(pilot)
         pilot.since = self.clock.time()
-        self.explain(pilot, ending)
+        self.record_ending(pilot, ending)
         self._count_event(pilot, ending.outcome.value)
 
-    def explain(self, pilot: Pilot, ending: Ending) -> None:
+    def record_ending(self, pilot: Pilot, ending: Ending) -> None:
         """Record how a pilot ended, or correct that from a record that came late."""
         now, before = self.clock.time(), charge(pilot)
         ending = replace(ending, message=brief(ending.message), node=brief(ending.node))
@@ -300,10 +357,11 @@ class Ledger:
             self.budgets.saw_billing(pilot)
         self._recharge(pilot, before)
         self.health.ended(pilot, ending, now)
+        self.marks.mark_pilots(pilot.place)
         self.journal.pilot(pilot)
 
     def cleaned_up(self, backend: str, count: int) -> None:
-        """The first so many of its spent batches have left nothing behind."""
+        """The files of the first `count` of its finished batches have been removed."""
         for batch in self.finished_batches[backend][:count]:
             self.journal.note("spent", batch, None)
         del self.finished_batches[backend][:count]

@@ -1,14 +1,12 @@
 """The live pilots, and their counts in every scope. Counts change by differences."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
 
 from broker.config.effective import Config
-from broker.model.health import HealthKey
 from broker.model.pilots import Counts, Place, State
 from broker.model.records import Pilot
-from broker.model.scopes import entry_client
+from broker.model.scopes import Scope
 
 _NONE = Counts()
 _WEIGHT = {
@@ -21,44 +19,42 @@ _WEIGHT = {
 }
 
 
-def health_key(place: Place) -> HealthKey:
-    return HealthKey(place.entry, place.sub_entry, place.client)
-
-
 class LivePilots:
     def __init__(self, config: Config, pilots: Iterable[Pilot]) -> None:
-        self.config = config
         self.by_id: dict[int, Pilot] = {}
-        # By entry, place, state and id; those longest in their state come first.
-        self._filed: dict[str, dict[Place, dict[State, dict[int, Pilot]]]] = {}
-        self._counts: dict[str | HealthKey, Counts] = {}
-        self._live: dict[str, dict[str, dict[str, int]]] = {}
+        self._config = config
+        self._by_place: dict[Place, dict[State, dict[int, Pilot]]] = {}  # Longest in their state first.
+        self._places: dict[str, dict[str, dict[Place, None]]] = {}  # By entry and client.
+        self._counts: dict[str | Place, Counts] = {}
+        self._cores: Counter[Scope] = Counter()
+        self._by_client: dict[Scope, dict[str, int]] = defaultdict(dict)
         # Differences are gathered by place, and reach the scopes when a count is read.
-        self._differences: dict[tuple[Place, State], int] = defaultdict(int)
-        self._memos: dict[str, dict[str, Any]] = defaultdict(dict)
+        self._differences: dict[tuple[Place, State, int | None], int] = defaultdict(int)
         for pilot in pilots:
             self.add(pilot)
 
     def add(self, pilot: Pilot) -> None:
         place = pilot.place
         self.by_id[pilot.id] = pilot
-        states = self._filed.setdefault(place.entry, {}).setdefault(place, {})
+        if (states := self._by_place.get(place)) is None:
+            states = self._by_place[place] = {}
+            self._places.setdefault(place.entry, {}).setdefault(place.client, {})[place] = None
         states.setdefault(pilot.state, {})[pilot.id] = pilot
-        self._differences[place, pilot.state] += 1
+        self._differences[place, pilot.state, pilot.terms.cpus] += 1
 
     def discard(self, pilot: Pilot) -> None:
-        place = pilot.place
-        del self.by_id[pilot.id]
-        places = self._filed[place.entry]
-        states = places[place]
-        del states[pilot.state][pilot.id]
+        place, states = pilot.place, self._by_place[pilot.place]
+        del self.by_id[pilot.id], states[pilot.state][pilot.id]
+        self._differences[place, pilot.state, pilot.terms.cpus] -= 1
         if not states[pilot.state]:
             del states[pilot.state]
         if not states:
-            del places[place]
-        if not places:
-            del self._filed[place.entry]
-        self._differences[place, pilot.state] -= 1
+            clients = self._places[place.entry]
+            del self._by_place[place], clients[place.client][place]
+            if not clients[place.client]:
+                del clients[place.client]
+            if not clients:
+                del self._places[place.entry]
 
     def move(self, pilot: Pilot, state: State) -> None:
         self.discard(pilot)
@@ -67,66 +63,54 @@ class LivePilots:
 
     def entries(self) -> Collection[str]:
         """Those with live pilots, whether or not the file still has them."""
-        return self._filed.keys()
+        return self._places.keys()
 
-    def places(self, entry: str) -> Collection[Place]:
-        return self._filed.get(entry, {}).keys()
+    def clients(self, entry: str) -> Mapping[str, Collection[Place]]:
+        """Those with live pilots at the entry, each with its places."""
+        return self._places.get(entry, {})
+
+    def places(self, entry: str) -> list[Place]:
+        return [place for places in self.clients(entry).values() for place in places]
 
     def at(self, place: Place, state: State) -> Collection[Pilot]:
-        return self._filed.get(place.entry, {}).get(place, {}).get(state, {}).values()
+        return self._by_place.get(place, {}).get(state, {}).values()
 
-    def of(self, entry: str, client: str, *states: State, tag: str | None = None) -> Iterator[Pilot]:
-        for place in self.places(entry):
-            if place.client == client and tag in (None, place.request):
-                for state in states:
-                    yield from self.at(place, state)
+    def of(self, entry: str, client: str, *states: State) -> Iterator[Pilot]:
+        for place in self.clients(entry).get(client, ()):
+            for state in states:
+                yield from self.at(place, state)
 
-    def tagged(self, entry: str, client: str, tag: str) -> Counts:
-        """The pilots that carry one `Request.tag`."""
-        counts = _NONE
-        for place, states in self._filed.get(entry, {}).items():
-            if (place.client, place.request) == (client, tag):
-                for state, pilots in states.items():
-                    counts = _plus(counts, _WEIGHT[state], len(pilots))
-        return counts
-
-    def counts(self, scope: str | HealthKey) -> Counts:
-        """For a scope, or for one client at one sub-entry."""
+    def counts(self, where: str | Place) -> Counts:
+        """In a scope, or at a place."""
         if self._differences:
             self._add_up()
-        return self._counts.get(scope, _NONE)
+        return self._counts.get(where, _NONE)
 
-    def has_pilots(self, pair: tuple[str, str]) -> bool:
-        """Whether the client, which comes second, has any at the entry."""
-        return self.counts(entry_client(*pair)).total > 0
+    def used(self, scope: Scope, measure: str) -> int:
+        """What counts toward a limit on live pilots."""
+        counts = self.counts(scope)
+        return self._cores[scope] if measure == "cores" else getattr(counts, measure)
 
-    def memo(self, entry: str) -> dict[str, Any]:
-        """For what was worked out from the entry's pilots. It is emptied when one of them changes state."""
-        if self._differences:
-            self._add_up()
-        return self._memos[entry]
-
-    def live(self) -> Mapping[str, Mapping[str, Mapping[str, int]]]:
-        """Pilots by scope, client and entry."""
-        self._add_up()
-        return self._live
+    def by_client(self, scope: Scope) -> dict[str, int]:
+        """A copy of each client's number of pilots in the scope."""
+        return dict(self._by_client[scope]) if self.counts(scope).total else {}
 
     def _add_up(self) -> None:
-        by_place: dict[Place, Counts] = {}
-        for (place, state), number in self._differences.items():
-            self._memos.pop(place.entry, None)
+        by_place: dict[Place, tuple[Counts, int]] = {}
+        for (place, state, cpus), number in self._differences.items():
             if number:
-                by_place[place] = _plus(by_place.get(place, _NONE), _WEIGHT[state], number)
+                change, cores = by_place.get(place, (_NONE, 0))
+                # An adopted pilot has no known shape if the file has none for its place.
+                by_place[place] = _plus(change, _WEIGHT[state], number), cores + number * (cpus or 1)
         self._differences.clear()
-        for place, change in by_place.items():
-            scopes = self.config.scopes_of(place)
-            keys: tuple[str | HealthKey, ...] = (health_key(place), *scopes)
-            for key in keys:
-                self._counts[key] = _plus(self._counts.get(key, _NONE), change, 1)
-            if change.total:
-                for scope in scopes:
-                    by_entry = self._live.setdefault(scope, {}).setdefault(place.client, {})
-                    by_entry[place.entry] = by_entry.get(place.entry, 0) + change.total
+        for place, (change, cores) in by_place.items():
+            self._counts[place] = _plus(self._counts.get(place, _NONE), change, 1)
+            for scope in self._config.scopes_of(place):
+                self._counts[scope] = _plus(self._counts.get(scope, _NONE), change, 1)
+                if change.total or cores:
+                    self._cores[scope] += cores
+                    by_client = self._by_client[scope]
+                    by_client[place.client] = by_client.get(place.client, 0) + change.total
 
 
 def _plus(a: Counts, b: Counts, n: int) -> Counts:

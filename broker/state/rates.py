@@ -4,14 +4,22 @@ A pilot reaches its queue at some moment between its intent and the end of its c
 in doubt. It counts through all of that time, and for a whole window after it.
 """
 
+from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
+from operator import attrgetter
+from typing import NamedTuple
 
 from broker.config.effective import Config
-from broker.model.limits import LIMITS, LONGEST_WINDOW
+from broker.model.limits import LONGEST_WINDOW
 from broker.model.pilots import Place
+from broker.model.scopes import Scope
 
-WINDOWS = {kind.key: kind.window for kind in LIMITS.values() if kind.window}
+
+class _Settled(NamedTuple):
+    at: float
+    pilots: int
+    before: int  # The running total of the scope's pilots, so that a window's sum is one subtraction.
 
 
 class Rates:
@@ -20,13 +28,13 @@ class Rates:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._under_way: dict[str, tuple[Place, int]] = {}
-        self._under_way_in: Counter[str] = Counter()
-        self._landed: deque[tuple[float, Place, int]] = deque()
-        self._landed_in: dict[str, deque[tuple[float, int]]] = defaultdict(deque)
+        self._under_way_in: Counter[Scope] = Counter()
+        self._settled: deque[tuple[float, Place, int]] = deque()
+        self._settled_in: dict[Scope, deque[_Settled]] = defaultdict(deque)
 
     def reconfigured(self, config: Config) -> "Rates":
         rates = Rates(config)
-        for at, place, count in self._landed:
+        for at, place, count in self._settled:
             rates.add(at, config.renamed(place), count)
         for batch, (place, count) in self._under_way.items():
             rates.begin(batch, config.renamed(place), count)
@@ -46,30 +54,29 @@ class Rates:
             self.add(at, place, count)
 
     def add(self, at: float, place: Place, count: int) -> None:
-        self._landed.append((at, place, count))
+        self._settled.append((at, place, count))
         for scope in self._config.scopes_of(place):
-            self._landed_in[scope].append((at, count))
-        while self._landed[0][0] < at - LONGEST_WINDOW:
-            for scope in self._config.scopes_of(self._landed.popleft()[1]):
-                self._landed_in[scope].popleft()
+            settled = self._settled_in[scope]
+            settled.append(_Settled(at, count, settled[-1].before + settled[-1].pilots if settled else 0))
+        while self._settled[0][0] < at - LONGEST_WINDOW:
+            for scope in self._config.scopes_of(self._settled.popleft()[1]):
+                self._settled_in[scope].popleft()
 
     def add_past(self, batches: Iterable[tuple[float, Place, int]]) -> None:
         """Batches that may be older than those already counted."""
-        landed = sorted([*self._landed, *batches])
-        self._landed.clear()
-        self._landed_in.clear()
-        for at, place, count in landed:
+        settled = sorted([*self._settled, *batches])
+        self._settled.clear()
+        self._settled_in.clear()
+        for at, place, count in settled:
             self.add(at, place, count)
 
-    def use(self, scope: str, window: float, limit: int, now: float) -> tuple[int, float | None]:
-        """The pilots in the window; and if it is full, the seconds until one more fits."""
-        used, wait = self._under_way_in[scope], None
-        if used >= limit > 0:
-            wait = window
-        for at, count in reversed(self._landed_in.get(scope, ())):
-            if at <= now - window:
-                break
-            used += count
-            if wait is None and used >= limit > 0:
-                wait = at + window - now
-        return used, wait
+    def use(self, scope: Scope, window: float, limit: int, now: float) -> tuple[int, float]:
+        """The pilots in the window, and the seconds until one more fits once the window is full."""
+        settled, used = self._settled_in.get(scope, deque()), self._under_way_in[scope]
+        first = bisect_right(settled, now - window, key=attrgetter("at"))
+        if first == len(settled):
+            return used, window
+        ever = settled[-1].before + settled[-1].pilots + used
+        # Room comes when this batch leaves the window: the oldest, or the last that keeps the window full.
+        last = max(first, bisect_right(settled, ever - limit, key=attrgetter("before")) - 1)
+        return ever - settled[first].before, window if used >= limit else settled[last].at + window - now

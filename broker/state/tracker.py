@@ -1,11 +1,13 @@
-"""Matches one back end's answers to the pilots that the ledger knows. Only this decides that one has gone."""
+"""Matches one back end's answers to the pilots that the ledger knows. Only it decides that one has gone."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
+from math import inf
 from typing import TYPE_CHECKING
 
 import structlog
 
+from broker.model import scopes
 from broker.model.pilots import Ending, Outcome, PilotRef, Seen, State
 from broker.model.records import BatchRecord, Pilot
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
 
 log = structlog.get_logger()
 
+NOT_YET_LISTED = "it has not been listed yet"
 _LOOKS_FOR_A_RECORD = 3  # Accounting can lag behind the queue.
 _LOOK_UP_FOR = 86400  # While the records cannot be read.
 _UNREPORTED = "a deposed leader may yet send it; if that daemon is dead, `remove --force` clears it"
@@ -25,11 +28,11 @@ class Call:
     """A batch whose pilots have not all been listed yet."""
 
     batch: BatchRecord
-    nameless: list[Pilot] = field(default_factory=list)  # No job id yet.
-    unlisted: dict[int, Pilot] = field(default_factory=dict)  # Those, and the accepted ones.
+    without_id: list[Pilot] = field(default_factory=list)
+    unlisted: dict[int, Pilot] = field(default_factory=dict)  # With a job id or without.
     job_ids: set[str] = field(default_factory=set)
-    ended: float | None = None  # Monotonic. From then on the caller is dead or has answered.
-    deposed: bool = False  # Its caller led before this daemon, and may yet wake up and make it.
+    ended: float | None = None  # Monotonic. By then the call has returned, or its process is dead.
+    deposed: bool = False  # A former leader recorded it, and may yet wake up and make it.
 
 
 class Tracker:
@@ -37,7 +40,7 @@ class Tracker:
         self.name = name
         self.queue: str | None = None  # The one that was last listed, now or in an earlier run.
         self.busy = False  # A submission is taking long.
-        self.unlisted: str | None = "it has not been listed yet"  # Why nothing may be submitted to it.
+        self.unlisted: str | None = NOT_YET_LISTED  # Why nothing may be submitted to it.
         self.by_job: dict[str, Pilot] = {}
         # Pilots that a release may have made idle, each with the time from which a listing would show it.
         self.releasing: dict[Pilot, float] = {}
@@ -46,11 +49,38 @@ class Tracker:
         self._missing: list[Pilot] = []  # Listed before, and no longer.
         self._unexplained: dict[Pilot, int] = {}  # Ended without a record; with the looks left.
         self._strange_states: set[str] = set()
+        self._last_doubt = -inf  # When a call last ended in doubt; monotonic.
+
+    def set_unlisted(self, why: str | None) -> None:
+        if why != self.unlisted:
+            self.unlisted = why
+            self._ledger.marks.mark(scopes.backend(self.name))
+
+    def set_busy(self, busy: bool) -> None:
+        if busy != self.busy:
+            self.busy = busy
+            self._ledger.marks.mark(scopes.backend(self.name))
+
+    def set_queue(self, queue: str | None) -> None:
+        if queue != self.queue:
+            self.queue = queue
+            self._ledger.journal.note("listed", self.name, queue)
+            self._ledger.marks.mark_everything()  # Scopes that include an unknown queue are closed.
+
+    def close_until_listed(self, error: str) -> None:
+        self._last_doubt = self._ledger.clock.monotonic()
+        self.set_unlisted(f"it has not been listed since a call failed: {error}")
+
+    def listed(self, queue: str, began: float) -> None:
+        """Reopen the back end, unless a call has ended in doubt since the listing began."""
+        self.set_queue(queue)
+        if began > self._last_doubt:
+            self.set_unlisted(None)
 
     def restore(self, pilot: Pilot, batch: BatchRecord | None, now: float, unstopped: Container[int]) -> None:
         """Take a pilot from the store. Its call has ended by `now`, unless its caller may be alive."""
         if pilot.job_id:
-            self._name(pilot, pilot.job_id)
+            self._set_job_id(pilot, pilot.job_id)
         if batch and not pilot.listed:
             deposed = batch.epoch in unstopped and batch.landed is None and not batch.reason
             call = self._calls.setdefault(
@@ -61,12 +91,12 @@ class Tracker:
                 self._ledger.journal.pilot(pilot)
             call.unlisted[pilot.id] = pilot
             if not pilot.job_id:
-                call.nameless.append(pilot)
+                call.without_id.append(pilot)
 
     def set_unstopped_leaders(self, unstopped: Container[int]) -> bool:
-        """End deposed leaders' calls that are reported over, or can add nothing. True if there were any."""
+        """End the calls of former leaders that have stopped, or can add no pilot. True if any ended."""
         calls = [call for call in self._calls.values() if call.deposed]
-        over = [call for call in calls if call.batch.epoch not in unstopped or not call.nameless]
+        over = [call for call in calls if call.batch.epoch not in unstopped or not call.without_id]
         for call in over:
             call.ended, call.deposed = self._ledger.clock.monotonic(), False
         return bool(over)
@@ -84,38 +114,38 @@ class Tracker:
         call.ended = ledger.clock.monotonic()
         if isinstance(result, Accepted):
             for job_id in result.job_ids:
-                if job_id not in call.job_ids and call.nameless:
-                    pilot = call.nameless.pop()
-                    self._name(pilot, job_id)
+                if job_id not in call.job_ids and call.without_id:
+                    pilot = call.without_id.pop()
+                    self._set_job_id(pilot, job_id)
                     ledger.accept(pilot)
         elif isinstance(result, Refused) and not call.job_ids:
             del self._calls[call.batch.id]
-            ledger.cancel_reservation(call.batch, call.nameless, result.reason)
+            ledger.cancel_reservation(call.batch, call.without_id, result.reason)
             return
         else:
-            ledger.doubt(call.batch, call.nameless, result.reason)
+            ledger.doubt(call.batch, call.without_id, result.reason)
         self._review(call)
 
     def recognizes(self, listing: Listing) -> bool:
         known = ((seen, self.by_job.get(seen.job_id)) for seen in listing.pilots)
         return any(pilot and pilot.batch == seen.batch for seen, pilot in known)
 
-    def take(self, listing: Listing) -> None:
+    def record_listing(self, listing: Listing) -> None:
         ledger, by_job = self._ledger, self.by_job
         now = ledger.clock.time()
-        strangers: dict[str, Seen] = {}
+        unknown: dict[str, Seen] = {}
         for seen in listing.pilots:
             pilot = by_job.get(seen.job_id)
             if pilot is None or pilot.batch != seen.batch:
                 pilot = self._find(seen)
                 if pilot is None:
-                    strangers[seen.job_id] = seen
+                    unknown[seen.job_id] = seen
                     continue
-                self._name(pilot, seen.job_id)
+                self._set_job_id(pilot, seen.job_id)
             self._observe(pilot, seen, now)
-        if adopted := list(strangers.values()):
+        if adopted := list(unknown.values()):
             for pilot, seen in zip(ledger.adopt(adopted, now), adopted, strict=True):
-                self._name(pilot, seen.job_id)
+                self._set_job_id(pilot, seen.job_id)
                 self._observe(pilot, seen, now)
             log.info("adopted pilots by their tags", backend=self.name, count=len(adopted))
         gone = (
@@ -142,11 +172,13 @@ class Tracker:
     def conclude(self, records: Mapping[PilotRef, Ending] | None, began: float, settle: float) -> None:
         """`records` is None if they could not be looked up, which does not show that there are none."""
         ledger, endings = self._ledger, records or {}
-        self.releasing = {pilot: shown for pilot, shown in self.releasing.items() if shown > began}
+        for pilot in [pilot for pilot, shown in self.releasing.items() if shown <= began]:
+            del self.releasing[pilot]
+            ledger.marks.mark_pilots(pilot.place)
         for pilot, looks in list(self._unexplained.items()):
             del self._unexplained[pilot]
             if pilot.ref in endings:
-                ledger.explain(pilot, endings[pilot.ref])
+                ledger.record_ending(pilot, endings[pilot.ref])
             elif records is None and ledger.clock.time() - pilot.since < _LOOK_UP_FOR:
                 self._unexplained[pilot] = looks
             elif looks > 1:
@@ -159,9 +191,9 @@ class Tracker:
                 if settled or pilot.ref in endings:
                     del call.unlisted[pilot.id]
                     ended.append((pilot, endings.get(pilot.ref)))
-            if settled and call.nameless:
-                ledger.settle_batch(call.batch, lost=len(call.nameless) == call.batch.count)
-                call.nameless.clear()
+            if settled and call.without_id:
+                ledger.settle_batch(call.batch, lost=len(call.without_id) == call.batch.count)
+                call.without_id.clear()
         for pilot, ending in sorted(ended, key=lambda pair: (pair[1] and pair[1].ended) or 0):
             self._end(pilot, ending)
         for call in list(self._calls.values()):
@@ -169,17 +201,17 @@ class Tracker:
 
     def next_settlement(self, settle: float) -> float | None:
         """When a listing would next clear up pilots in doubt; monotonic."""
-        ends = [call.ended for call in self._calls.values() if call.nameless and call.ended is not None]
+        ends = [call.ended for call in self._calls.values() if call.without_id and call.ended is not None]
         return min(ends) + settle if ends else None
 
     def forget(self, pilot: Pilot, why: str) -> None:
-        """End a pilot that no listing can settle: its back end is gone, or its caller is silent."""
+        """End a pilot that no listing can settle: its back end is gone, or a former leader is silent."""
         pilot.removal = why
         self._ledger.end(pilot, Ending(Outcome.UNKNOWN, message=why))
         self.by_job.pop(pilot.job_id, None)
         if call := self._calls.get(pilot.batch):
             call.unlisted.pop(pilot.id, None)
-            call.nameless = [other for other in call.nameless if other is not pilot]
+            call.without_id = [other for other in call.without_id if other is not pilot]
             self._review(call)
 
     def _ended_before(self, began: float) -> list[Call]:
@@ -187,10 +219,10 @@ class Tracker:
 
     def _find(self, seen: Seen) -> Pilot | None:
         call = self._calls.get(seen.batch)
-        return call.nameless.pop() if call and call.nameless else None
+        return call.without_id.pop() if call and call.without_id else None
 
-    def _name(self, pilot: Pilot, job_id: str) -> None:
-        # A queue that was emptied uses its ids again. A holder that was never listed is its call's affair.
+    def _set_job_id(self, pilot: Pilot, job_id: str) -> None:
+        # An emptied queue uses its ids again. Unlisted pilots are settled with their submission.
         if (former := self.by_job.get(job_id)) and former.listed:
             self._missing.append(former)
         pilot.job_id = job_id
@@ -210,7 +242,7 @@ class Tracker:
     def _review(self, call: Call) -> None:
         if call.ended is None:
             return
-        if not call.nameless:
+        if not call.without_id:
             self._ledger.settle_batch(call.batch, lost=False)
         if not call.unlisted:
             del self._calls[call.batch.id]

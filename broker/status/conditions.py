@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from broker.engine.commands.base import cooperatively
-from broker.engine.releases import releasable
+from broker.engine.upkeep import check_releases
 from broker.model import scopes
+from broker.model.controls import signature
 from broker.model.health import HealthKey
 from broker.model.messages import quoting
 from broker.model.pilots import Outcome, State
 from broker.model.records import Pilot
+from broker.model.requests import added_up
 from broker.model.scopes import Scope
 from broker.model.units import format_duration, format_time
-from broker.policy.upkeep import is_curable
-from broker.state.controls import signature
-from broker.state.demand import added_up
+from broker.policy.releases import is_curable
 from broker.status.picture import Backoff, EntryPicture, Picture
 from broker.store.rows import Rows
 
@@ -111,8 +111,7 @@ def _decisions(entry: EntryPicture) -> Found:
 
 @_note
 def _no_request(entry: EntryPicture) -> Found:
-    last_seen = entry.engine.ledger.demand.last_seen
-    seen = {client: at for (name, client), at in last_seen.items() if name == entry.name}
+    seen = entry.engine.ledger.demand.last_seen(entry.name)
     for client in sorted(seen.keys() - entry.requests.keys()):
         when = f"{format_duration(entry.now - seen[client])} ago, at {format_time(seen[client])}"
         text = f"no request; the last was seen {when}"
@@ -269,7 +268,7 @@ def _left_by_upkeep(entry: EntryPicture) -> Found:
     for client in entry.clients:
         scope = scopes.entry_client(entry.name, client)
         curable = [p for p in ledger.pilots.of(entry.name, client, State.HELD) if is_curable(p, upkeep.held)]
-        if reasons := Counter(releasable(ledger, curable).withheld.values()):
+        if reasons := Counter(check_releases(ledger, curable).withheld.values()):
             text = f"{reasons.total()} held cannot be released now{_listed(reasons)}"
             yield Condition("obstacle", "held", scope, text, client)
         at_site = sum(pilot.at_site for pilot in ledger.pilots.of(entry.name, client, State.IDLE))

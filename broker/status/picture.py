@@ -12,13 +12,12 @@ from broker.engine.commands.controls import limits_of
 from broker.engine.commands.models import Limit, Time
 from broker.engine.commands.selection import entries_in
 from broker.engine.engine import Engine
-from broker.engine.stalls import stalls
 from broker.model import scopes
 from broker.model.health import HealthKey
 from broker.model.pilots import Place
-from broker.model.requests import Notice
+from broker.model.requests import CredentialFile, CredentialKind, Notice
 from broker.model.scopes import Scope
-from broker.state.credentials import WARN_AHEAD, Kind, files_of
+from broker.state.credentials import WARN_AHEAD
 
 
 class PartStatus(Reply):
@@ -38,7 +37,7 @@ class SourceStatus(PartStatus):
 
 class Credential(Reply):
     file: str
-    kind: Kind
+    kind: CredentialKind
     expires: Time | None
     expires_soon: bool
     problem: str | None
@@ -68,21 +67,20 @@ class EntryPicture:
     """Making one costs only this entry."""
 
     def __init__(self, engine: Engine, name: str, own_scopes: Collection[Scope], now: float) -> None:
-        ledger, places = engine.ledger, engine.ledger.pilots.places(name)
+        ledger, plan = engine.ledger, engine.planner.plans.get(name)
         self.engine, self.name, self.now = engine, name, now
         self.scope, self.scopes = scopes.entry(name), own_scopes
-        self.settings = entry = engine.config.entries.get(name)  # None once it has left the file.
+        self.settings = engine.config.entries.get(name)  # None once it has left the file.
         self.sub_entries = {scope.sub_entry: scope for scope in own_scopes if scope.sub_entry is not None}
         self.requests = dict(ledger.demand.by_entry().get(name, {}))  # By client.
         self.requested = sum(each.idle for own in self.requests.values() for each in own)
-        with_pilots = sorted({place.client for place in places})
-        self.clients = sorted({*with_pilots, *self.requests})
+        self.clients = sorted({*ledger.pilots.clients(name), *self.requests})
         self.decisions = engine.decisions.get(name, ())
         self.backed_off = list(self._backed_off())
         self.stalled = {  # Idle pilots, where none has started lately.
             HealthKey(name, sub_entry, client): idle
-            for client in (with_pilots if entry else ())
-            for sub_entry, idle in stalls(ledger, engine.config.entries[name], client, now)[0].items()
+            for client, by_sub_entry in sorted(plan.stalled.items() if plan else ())
+            for sub_entry, idle in by_sub_entry.items()
         }
 
     def wants_pilots(self, key: HealthKey) -> bool:
@@ -98,16 +96,13 @@ class EntryPicture:
         )
         return not any(each.start <= self.now for scope in within for each in controls.closures(scope))
 
-    def credential_files(self) -> Iterator[tuple[Path, Kind]]:
+    def credential_files(self) -> Iterator[CredentialFile]:
         """Those that the file gives to enabled sub-entries, and those that requests bring."""
         for sub in self.settings.sub_entries.values() if self.settings and self.settings.enabled else ():
             for launch in sub.launches.values() if sub.enabled else ():
-                yield from files_of(launch)
+                yield from launch.credential_files
         for request in (each for own in self.requests.values() for each in own):
-            if request.scitoken_file:
-                yield request.scitoken_file, "scitoken"
-            if request.proxy_file:
-                yield request.proxy_file, "proxy"
+            yield from request.credential_files
 
     def _backed_off(self) -> Iterator[Backoff]:
         for sub_entry in self.settings.sub_entries if self.settings else ():
@@ -136,7 +131,7 @@ class Picture:
         engine, now, error = broker.engine, broker.now, broker.engine.ledger.journal.error
         database, within = PartStatus(ok=not error, error=error), set(selected) if selected else None
         picture = cls(engine, now, database, backends(engine), sources(engine), within)
-        users: dict[tuple[Path, Kind], list[str]] = {}
+        users: dict[CredentialFile, list[str]] = {}
         async for name, own_scopes in cooperatively((await entries_in(engine, selected)).items()):
             picture.entries.append(entry := EntryPicture(engine, name, own_scopes, now))
             for file in dict.fromkeys(entry.credential_files()):
@@ -190,15 +185,17 @@ def sources(engine: Engine) -> dict[str, SourceStatus]:
     }
 
 
-def _credential(engine: Engine, path: Path, kind: Kind, entries: list[str], now: float) -> Credential:
-    known = engine.ledger.credentials.look(path, kind, now)
+def _credential(
+    engine: Engine, path: Path, kind: CredentialKind, entries: list[str], now: float
+) -> Credential:
+    known = engine.ledger.credentials[path, kind]
     soon = known.expires is not None and 0 < known.expires - now < WARN_AHEAD
     return Credential(
         file=str(path),
         kind=kind,
         expires=known.expires,
         expires_soon=soon,
-        problem=known.problem,
+        problem=engine.ledger.credentials.problems.get((path, kind)),
         entries=entries,
     )
 

@@ -12,9 +12,11 @@ from broker.engine.commands.controls import limits_of
 from broker.engine.commands.models import Closure, Limit, Number, Override, Request
 from broker.engine.commands.selection import Selection, known_entry, select
 from broker.engine.engine import Engine
-from broker.engine.snapshot import SnapshotBuilder
 from broker.model import controls, pilots, scopes
 from broker.model.decisions import Reason
+from broker.policy.candidates import Candidates
+from broker.policy.selection import derived_quotas
+from broker.state.snapshot import SnapshotBuilder
 from broker.status.conditions import FaultCode, FaultLevel, explanation, faults
 from broker.status.picture import (
     BackendStatus,
@@ -236,19 +238,12 @@ def _entry_status(entry: EntryPicture) -> EntryStatus:
 
 def _derived_limits(entry: EntryPicture) -> list[Limit]:
     """Each sub-entry's share of the entry's limits."""
-    if entry.settings is None or len(entry.settings.sub_entries) == 1:
-        return []
-    builder = SnapshotBuilder(entry.engine.ledger)
-    clients = [each.client for each in entry.decisions if each.wanted] or [
-        each.client for each in entry.decisions
-    ]
-    ways = [
-        way
-        for client in clients
-        for way in builder.ways(entry.settings, client, entry.requests.get(client, ()))
-    ]
+    snapshot = SnapshotBuilder(entry.engine.ledger).add_counts(entry.name, entry.requests).build()
+    [state], candidates = snapshot.entries, Candidates(snapshot)
+    short = [each.client for each in entry.decisions if each.wanted]
+    clients = [client for client in state.clients if client.name in short or not short]
+    found = [each for client in clients for each in candidates.of_entry(entry.name, client, client.requests)]
     return [
         Limit(scope=quota.scope, key=quota.key, limit=quota.limit, used=quota.used, origin=quota.note)
-        for quotas in builder.derived(entry.settings, ways).values()
-        for quota in quotas
+        for quota in derived_quotas(snapshot, state, found)
     ]

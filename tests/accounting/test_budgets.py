@@ -90,7 +90,7 @@ async def test_a_total_outlives_the_folding_of_old_days_and_tells_when_it_will_r
     await rig.start()
     await rig.ask(2)
     rig.ledger.budgets.fold_old_days(later := first_day + 100 * 86400)
-    await rig.engine.commit()
+    await rig.ledger.journal.flush()
     await rig.restart()
     standing = rig.ledger.budgets.standing("entries/e", Decimal(100), later)
     assert (standing.spent, standing.runs_out) == (20, later + 400 * 86400)

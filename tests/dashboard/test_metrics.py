@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from broker.model.requests import Request
+from broker.model.requests import REST, Request
 from broker.simulator.virtual import MONDAY
-from broker.state.demand import REST
 from broker.status.metrics import FAMILIES, MOST_UNDECLARED_CLIENTS, OTHER_CLIENTS, PREFIX
 from tests.daemon import free_port, static
 from tests.dashboard.trouble import make_trouble, scrape, values

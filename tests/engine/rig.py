@@ -9,14 +9,15 @@ from functools import wraps
 from sqlalchemy import StaticPool, create_engine, select
 
 from broker import parts
-from broker.engine.engine import Engine, Parts
+from broker.engine.engine import Engine
+from broker.engine.parts import Parts
+from broker.model import scopes
 from broker.model.pilots import State
-from broker.model.requests import Request
+from broker.model.requests import REST, Request
 from broker.simulator.scenario import Behaviour
 from broker.simulator.standins import ModelBackend, model_batch, stage_nothing
 from broker.simulator.virtual import VirtualClock, run_virtually
 from broker.simulator.world import World
-from broker.state.demand import REST
 from broker.store import tables
 from broker.store.store import Store
 
@@ -49,7 +50,7 @@ def behaviour(**keys):
 
 
 class InlineStore(Store):
-    """Real SQL without threads, which virtual time would not wait for."""
+    """Real SQL, in memory."""
 
     def __init__(self):
         super().__init__(create_engine("sqlite://", poolclass=StaticPool))
@@ -70,6 +71,7 @@ class Rig:
         self.backend_type = ModelBackend
         self.sources = parts.make_sources
         self._rng = rng or random.Random(2)
+        self.shadow = False
         self._task = None
 
     def load(self, text):
@@ -88,7 +90,13 @@ class Rig:
             stage_nothing,
         )
         self.engine = Engine(
-            config, standins, self.store, self.store.load(self.clock.time()), self.clock, self._rng
+            config,
+            standins,
+            self.store,
+            self.store.load(self.clock.time()),
+            self.clock,
+            self._rng,
+            shadow=self.shadow,
         )
         self.ledger = self.engine.ledger
 
@@ -112,12 +120,15 @@ class Rig:
 
     async def ask(self, idle, entry="e", client="c", **more):
         self.ledger.demand.put(Request(REST, f"{client}/{entry}", client, entry, idle, **more))
-        await self.engine.commit()
-        await self.wait(1)
+        await self._commit(scopes.entry_client(entry, client))
 
     async def control(self, change):
         self.ledger.controls.put(change)
-        await self.engine.commit()
+        await self._commit(change.scope)
+
+    async def _commit(self, scope):
+        self.engine.list_soon([scope])
+        await self.ledger.journal.flush()
         await self.wait(1)
 
     def site(self, sub_entry="default", entry="e", **keys):

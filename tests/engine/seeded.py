@@ -6,8 +6,7 @@ from decimal import Decimal
 
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.pilots import Place, State
-from broker.model.requests import Removal, Request
-from broker.state.demand import REST
+from broker.model.requests import REST, Removal, Request
 
 CLIENTS = "abc"
 HIGHEST = {"max_idle": 30, "max_total": 60, "max_held": 4, "max_per_minute": 40, "max_per_hour": 90}

@@ -7,7 +7,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from broker.state.credentials import CredentialError, CredentialWatch, expiry
+from broker.state.credentials import CredentialError, Credentials, expiry, read_credential
+from broker.state.marks import Marks
 from tests.engine.test_upkeep import token
 
 NOW = 2_000_000_000
@@ -62,10 +63,16 @@ def test_an_unusable_proxy_is_named_but_not_quoted(tmp_path, text, problem):
 
 
 def test_an_expired_proxy_is_good_again_once_its_file_is_replaced(tmp_path):
-    path, watch = tmp_path / "proxy", CredentialWatch()
+    path, credentials = tmp_path / "proxy", Credentials(Marks())
+    file = path, "proxy"
+
+    def problem(now):
+        credentials.record(file, read_credential(*file, credentials[file]), ["e"], now)
+        return credentials.problems.get(file)
+
     path.write_text(proxy(NOW + 10))
-    assert watch.problem([(path, "proxy")], NOW) is None
-    assert "expired at" in watch.problem([(path, "proxy")], NOW + 11)
+    assert problem(NOW) is None
+    assert "expired at" in problem(NOW + 11)
     (tmp_path / "new").write_text(proxy(NOW + 99))
     (tmp_path / "new").replace(path)
-    assert watch.problem([(path, "proxy")], NOW + 12) is None
+    assert problem(NOW + 12) is None

@@ -6,7 +6,6 @@ from itertools import pairwise
 import pytest
 
 from broker.engine import actions
-from broker.engine.snapshot import SnapshotBuilder
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.pilots import Outcome, Place, State
 from broker.model.scopes import Scope
@@ -72,10 +71,6 @@ async def test_sub_entries_share_what_those_with_a_limit_leave(rig):
     await rig.wait(11)
     await rig.ask(50)
     assert rig.spread() == {"s0": 5, "s1": 5, "s2": 2}
-    assert (
-        "a derived limit"
-        in SnapshotBuilder(rig.ledger).rooms.derived(rig.engine.config.entries["e"], ())["s0"][0].note
-    )
 
 
 @simulated

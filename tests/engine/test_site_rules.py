@@ -367,9 +367,9 @@ async def test_a_credential_that_could_not_be_read_once_is_read_again(rig, tmp_p
         raise credentials.CredentialError(f"{path} cannot be read: Too many open files")
 
     (tmp_path / "token").write_text("opaque")
-    await rig.start(entry(text='credentials.scitoken_file = "token"'))
     with monkeypatch.context() as patch:
         patch.setattr(credentials, "expiry", no_descriptor)
+        await rig.start(entry(text='credentials.scitoken_file = "token"'))
         await rig.ask(2)
         assert rig.reason().code == "credential"
     await rig.wait(11)

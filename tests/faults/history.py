@@ -6,15 +6,16 @@ from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import partial
 
-from broker.engine.engine import Engine, Parts
+from broker.engine.engine import Engine
+from broker.engine.parts import Parts
+from broker.model import scopes
+from broker.model.limits import LIMITS
 from broker.model.pilots import Outcome, State
-from broker.model.requests import Request
+from broker.model.requests import REST, Request
 from broker.simulator.scenario import Behaviour
 from broker.simulator.standins import model_batch, stage_nothing
 from broker.simulator.virtual import VirtualClock, run_virtually
 from broker.simulator.world import World
-from broker.state.demand import REST
-from broker.state.rates import WINDOWS
 from broker.store.database import StoreError
 from tests.faults.faulty import FaultyBackend, FaultyStore, Life
 
@@ -82,7 +83,7 @@ class JudgedWorld(World):
         for scope in self.config.scopes_of(place):
             self._arrivals[scope].append(now)
             jobs = [each for each in self.jobs() if scope in self.config.scopes_of(each.seen.place)]
-            since = max(now - WINDOWS["max_per_minute"], self.rates_forgotten)
+            since = max(now - LIMITS["max_per_minute"].window, self.rates_forgotten)
             true = {
                 "max_total": len(jobs),
                 "max_idle": sum(each.seen.state is State.IDLE for each in jobs),
@@ -170,8 +171,9 @@ class History:
     async def _ask(self, entry, client):
         request = Request(REST, f"{client}/{entry}", client, entry, self.rng.choice([0, 3, 30]))
         self.engine.ledger.demand.put(request)
+        self.engine.list_soon([scopes.entry(entry)])
         with suppress(StoreError):
-            await self.engine.commit()
+            await self.engine.ledger.journal.flush()
 
     async def _ask_anew(self):
         await self._ask(*self.rng.choice(PAIRS))

@@ -9,7 +9,7 @@ import structlog
 
 from broker import parts
 from broker.backends.protocol import BackendError
-from broker.engine.runner import Runner
+from broker.engine.upkeep import Upkeep
 from broker.model.replies import Listing
 from broker.state.journal import Journal
 from broker.state.tracker import Tracker
@@ -88,9 +88,9 @@ def with_errors_as_empty_queues(patch):
 
 
 def without_the_condition_on_removal(patch):
-    remove = Runner.remove
+    remove = Upkeep.remove
     patch.setattr(
-        Runner, "remove", lambda self, pilots, why, **_: remove(self, pilots, why, spare_started=False)
+        Upkeep, "remove", lambda self, pilots, why, **_: remove(self, pilots, why, spare_started=False)
     )
 
 

@@ -179,7 +179,7 @@ async def test_a_client_that_has_long_had_no_request_and_no_pilot_is_forgotten(r
     await rig.wait(11 * DAY)
     await prune(rig.engine)
     await rig.restart()
-    assert list(rig.ledger.demand.last_seen) == [("e", "queued")]
+    assert list(rig.ledger.demand.last_seen("e")) == ["queued"]
     await rig.stop()
 
 

@@ -69,7 +69,7 @@ class Commands:
             raise Unavailable(text)
 
     def _act_on(self, changed: Iterable[Scope]) -> None:
-        self.engine.hurry()
+        self.engine.list_soon(changed)
 
     async def _store(self) -> None:
         if failure := await self._failure_to_store():

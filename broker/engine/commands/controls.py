@@ -9,7 +9,6 @@ from typing import Annotated, Self
 from pydantic import AwareDatetime, Field, model_validator
 
 from broker.config.tables import with_limit_fields
-from broker.engine.chores import may_be_running
 from broker.engine.commands.base import Commands, cooperatively
 from broker.engine.commands.errors import Conflict, Invalid
 from broker.engine.commands.models import (
@@ -26,14 +25,14 @@ from broker.engine.commands.models import (
 from broker.engine.commands.selection import Selection, entries_in, existing, select
 from broker.engine.commands.tokens import Caller
 from broker.engine.engine import Engine
+from broker.engine.upkeep import count_drained
 from broker.model import controls as stored
 from broker.model import scopes
-from broker.model.controls import IN_FILE, ClosureKind
+from broker.model.controls import IN_FILE, ClosureKind, Control
 from broker.model.decisions import Decision, Reason
-from broker.model.pilots import State
 from broker.model.scopes import Scope
 from broker.model.units import format_time
-from broker.state.controls import Control, Controls
+from broker.state.controls import Controls
 from broker.state.quotas import Quotas
 
 Moment = Annotated[
@@ -219,7 +218,7 @@ class ControlCommands(Commands):
         drop: Sequence[Control] = (),
     ) -> Change:
         """Nothing awaits until the whole change is made and recorded, so no plan sees a part of it."""
-        removes, spared = _drained(self.engine, put)
+        removes, spared = count_drained(self._ledger, put)
         controls = self._ledger.controls.draft() if how.dry_run else self._ledger.controls
         for control in drop:
             controls.drop(control)
@@ -277,10 +276,7 @@ class ControlCommands(Commands):
         def gist(decision: Decision) -> tuple[int, str, str]:
             return decision.submit, decision.reason.code, decision.reason.scope
 
-        before = {(each.entry, each.client): each for each in self.engine.preview(self._ledger.controls)}
-        pairs = [
-            (old, new) for new in self.engine.preview(draft) if (old := before.get((new.entry, new.client)))
-        ]
+        pairs = await self.engine.planner.preview(draft, selected)
         return [
             Effect(
                 entry=new.entry,
@@ -300,7 +296,7 @@ def limits_of(engine: Engine, scope: Scope, controls: Controls | None = None) ->
     controls = controls or engine.ledger.controls
     if not (limits := controls.limits(engine.config, scope)):
         return []
-    quotas = Quotas(engine.ledger, controls, engine.ledger.clock.time(), []).of(scope)
+    quotas = Quotas(engine.ledger, controls).of(scope)
     used = {quota.key: round(quota.used, 3) for quota in quotas}
     return [
         Limit(
@@ -336,21 +332,3 @@ def _audit_details(put: Sequence[Control], drop: Sequence[Control]) -> dict[Scop
         what = control.key if isinstance(control, stored.Override) else control.kind.value
         details.setdefault(control.scope, {})[what] = "lifted"
     return details
-
-
-def _drained(engine: Engine, put: Sequence[Control]) -> tuple[int, int]:
-    """The pilots that a drain removes, and the idle ones that it leaves because they may be running."""
-    drains = [each for each in put if isinstance(each, stored.Closure) and each.kind is ClosureKind.DRAIN]
-    if not drains:
-        return 0, 0
-    census, drained, running = engine.ledger.pilots, {each.scope for each in drains}, drains[0].remove_running
-    pilots = [
-        pilot
-        for entry in census.entries()
-        for place in census.places(entry)
-        if drained.intersection(engine.config.scopes_of(place))
-        for state in (set(State) - {State.LEAVING} if running else {State.IDLE, State.IN_DOUBT})
-        for pilot in census.at(place, state)
-    ]
-    spared = 0 if running else sum(may_be_running(engine.ledger, pilot) for pilot in pilots)
-    return len(pilots) - spared, spared

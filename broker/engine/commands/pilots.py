@@ -16,7 +16,7 @@ from broker.engine.commands.base import Commands
 from broker.engine.commands.models import Body, DryRun, Explained, Lifetime, Page, Reply, RowId, Text, Time
 from broker.engine.commands.selection import Selection, select
 from broker.engine.commands.tokens import Caller, Role
-from broker.engine.releases import releasable
+from broker.engine.upkeep import check_releases
 from broker.model import records, scopes
 from broker.model.messages import WITHHELD
 from broker.model.pilots import Outcome, PilotRef, Place, State
@@ -185,7 +185,7 @@ class PilotCommands(Commands):
     async def release(self, caller: Caller, which: Choice, how: Explained) -> Release:
         """Release the held pilots that pass a filter, as far as closures and limits allow."""
         matched = await self._live(which)
-        verdict = releasable(self._ledger, matched)
+        verdict = check_releases(self._ledger, matched)
         chosen = verdict.admitted
         reply = Release(**dict(_action(which, matched, chosen)), withheld=Counter(verdict.withheld.values()))
         if chosen and not which.dry_run:

@@ -12,7 +12,7 @@ from broker.engine.commands.models import Body, Lifetime, Query, Reply, Request
 from broker.engine.commands.tokens import Caller, Role
 from broker.model import requests as stored
 from broker.model import scopes
-from broker.state.demand import REST
+from broker.model.requests import REST
 
 MOST_AT_ONCE = 10_000
 MOST_STORED = 50_000
@@ -104,22 +104,12 @@ class RequestCommands(Commands):
 
     async def _put(self, caller: Caller, requests: Sequence[stored.Request]) -> None:
         demand = self._ledger.demand
-        pairs = [(self._stored(new.entry, new.client), new) for new in requests]
+        added = sum(self._stored(each.entry, each.client) is None for each in requests)
         # A client's token can keep only one request at each entry, but an operator's can name any client.
-        if caller.role is not Role.CLIENT and (added := sum(old is None for old, _ in pairs)):
-            count = sum(
-                r.source == REST for at in demand.by_entry().values() for own in at.values() for r in own
-            )
-            if count + added > MOST_STORED:
-                raise Conflict(
-                    f"at most {MOST_STORED} requests can be stored, and {count} are: withdraw some"
-                )
-        for request in requests:
-            demand.put(request)
+        if caller.role is not Role.CLIENT and added and (count := demand.stored_count) + added > MOST_STORED:
+            raise Conflict(f"at most {MOST_STORED} requests can be stored, and {count} are: withdraw some")
         # Clients renew all their requests every few minutes. That is not audited, and causes no listing.
-        if changed := [
-            new for old, new in pairs if not old or (old.idle, old.total) != (new.idle, new.total)
-        ]:
+        if changed := [request for request in requests if demand.put(request)]:
             self._record_requests(caller, changed)
             self._act_on([scopes.entry_client(each.entry, each.client) for each in changed])
         await self._store()

@@ -1,0 +1,40 @@
+"""What the engine is handed, so that a simulation can run it unchanged."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from broker.backends.protocol import Backend, Batch, Logs
+from broker.config.effective import Config
+from broker.demand.protocol import Source
+from broker.engine.credentials import ReadCredential
+from broker.model.pilots import Place
+from broker.model.requests import Request
+from broker.state import credentials
+
+
+def stage_files(backend: Backend[Any, Any], batch: Batch[Any]) -> None:
+    """Make what the protocol says exists by the time of `submit`."""
+    backend.log_dir(batch.id).mkdir(parents=True, exist_ok=True)
+    for path, content in batch.generated.items():
+        if not path.exists() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+                file.write(content)
+            Path(file.name).chmod(0o755)
+            Path(file.name).replace(path)
+        path.touch()  # Retention goes by the last use.
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """How the engine gets what a configuration names."""
+
+    make_backend: Callable[[Config, str], Backend[Any, Any]]
+    make_sources: Callable[[Config], Sequence[Source[Any]]]
+    make_batch: Callable[[Config, Place, int, str, Request | None], Batch[Any]]
+    stage: Callable[[Backend[Any, Any], Batch[Any]], None] = stage_files
+    read_output: Callable[[Config, Place, Logs], Logs] = lambda config, place, logs: logs
+    read_credential: ReadCredential = credentials.read_credential

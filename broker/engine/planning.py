@@ -1,0 +1,225 @@
+"""Keeps the plan up to date: only the entries that a change has touched are planned again."""
+
+import asyncio
+import random
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
+from math import inf
+
+import structlog
+
+from broker.engine.shared_quotas import SharedQuotas
+from broker.model import scopes
+from broker.model.decisions import Decision
+from broker.model.pilots import Place
+from broker.model.scopes import Scope
+from broker.policy.plan import EntryPlan, Plan
+from broker.policy.planner import admit, plan
+from broker.policy.snapshot import Snapshot
+from broker.state.clock import wait_for
+from broker.state.controls import Controls
+from broker.state.ledger import Ledger
+from broker.state.quotas import Quotas
+from broker.state.snapshot import SnapshotBuilder, client_snapshot
+
+log = structlog.get_logger()
+
+# The event loop gets a turn after so many clients at entries, and a larger plan is made in a thread.
+_SLICE = 200
+_SHORTEST_PAUSE = 0.001  # A time that rounds to now must not make the planner spin.
+
+
+class PlannedBatches:
+    """What the plan has yet to send to one back end. Entries take turns, one batch each."""
+
+    def __init__(self) -> None:
+        self.any = asyncio.Event()
+        self._by_entry: dict[str, deque[tuple[Place, int]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_entry)
+
+    def replace(self, entry: str, batches: Sequence[tuple[Place, int]]) -> None:
+        """The entry keeps its turn."""
+        self._by_entry[entry] = deque(batches)
+        if batches:
+            self.any.set()
+        else:
+            del self._by_entry[entry]
+
+    def add(self, place: Place, count: int) -> None:
+        self._by_entry.setdefault(place.entry, deque()).append((place, count))
+        self.any.set()
+
+    def pop(self) -> tuple[Place, int] | None:
+        if (entry := next(iter(self._by_entry), None)) is None:
+            self.any.clear()
+            return None
+        batches = self._by_entry.pop(entry)
+        batch = batches.popleft()
+        if batches:
+            self._by_entry[entry] = batches
+        return batch
+
+
+class Planner:
+    def __init__(self, ledger: Ledger, rng: random.Random, shadow: bool) -> None:
+        self.plans: Plan = {}
+        self.decisions: dict[str, list[Decision]] = {}  # By entry.
+        self.batches: dict[str, PlannedBatches] = defaultdict(PlannedBatches)  # By back end.
+        self._ledger = ledger
+        self._rng = rng
+        self._shadow = shadow
+        self._shared = SharedQuotas()
+        self._shared_scopes: dict[str, frozenset[Scope]] = {}  # By entry.
+        self._until = inf  # When the first plan may run out.
+        self._updating = asyncio.Lock()
+
+    async def keep_planning(self) -> None:
+        while True:
+            await self.update()
+            pause = min(self._until - self._ledger.clock.time(), self._ledger.config.broker.interval)
+            await wait_for(self._ledger.marks.changed, max(pause, _SHORTEST_PAUSE))
+
+    async def update(self) -> None:
+        """Plan for all that had changed before this call."""
+        async with self._updating:
+            ledger, marks, now = self._ledger, self._ledger.marks, self._ledger.clock.time()
+            ledger.expire()
+            entries = self.entries_in(None if marks.everything else marks.scopes)
+            entries.update(place.entry for place in marks.places)
+            counted = {scope for place in marks.places for scope in ledger.config.scopes_of(place)}
+            marks.clear()
+            if self._until <= now:
+                entries.update(name for name, each in self.plans.items() if each.until <= now)
+                self._until = min(
+                    (each.until for each in self.plans.values() if each.until > now), default=inf
+                )
+            if entries and (made := await self._plan(entries, counted, ledger.controls, self._rng)):
+                await self._adopt(*made)
+
+    def next_batch(self, backend: str, most: int) -> tuple[Place, int] | None:
+        """Checked against the ledger as it is now, so the caller must reserve it before any `await`."""
+        ledger, batches = self._ledger, self.batches[backend]
+        if (planned := batches.pop()) is None:
+            return None
+        ledger.expire()
+        place, count = planned
+        size = min(count, ledger.batch_sizes.most(place, most))
+        admitted = admit(client_snapshot(ledger, place.entry, place.client), place, size)
+        if admitted < size:
+            ledger.marks.mark_pilots(place)
+        elif size < count:
+            batches.add(place, count - size)
+        return (place, admitted) if admitted else None
+
+    def upkeep_at(self, backend: str) -> list[str]:
+        """The entries that have removals or releases due, and pilots that may be at the back end."""
+        scope = scopes.backend(backend)
+        return [
+            name
+            for name, each in self.plans.items()
+            if each.upkeep_due and scope in self._shared_scopes[name]
+        ]
+
+    async def preview(
+        self, controls: Controls, changed: Collection[Scope]
+    ) -> list[tuple[Decision, Decision]]:
+        """The decisions that other controls of these scopes bear on: each as it is, and as it would be."""
+        after = await self._plan(self.entries_in(changed), set(), controls, random.Random(0))
+        before = after and await self._plan(set(after[1]), set(), self._ledger.controls, random.Random(0))
+        if not (before and after):  # A reload came between.
+            return await self.preview(controls, changed)
+        old = {(each.entry, each.client): each for own in before[1].values() for each in own.decisions}
+        new = (each for own in after[1].values() for each in own.decisions)
+        return [(old[each.entry, each.client], each) for each in new if (each.entry, each.client) in old]
+
+    def entries_in(self, changed: Collection[Scope] | None) -> set[str]:
+        """None stands for all scopes."""
+        if changed is None:
+            return {*self.plans, *self._ledger.demand.by_entry(), *self._ledger.pilots.entries()}
+        entries = {scope.entry for scope in changed if scope.entry is not None}
+        if shared := {scope for scope in changed if scope.entry is None}:
+            entries.update(name for name, own in self._shared_scopes.items() if not own.isdisjoint(shared))
+        return entries
+
+    async def _plan(
+        self, entries: set[str], counted: set[Scope], controls: Controls, rng: random.Random
+    ) -> tuple[Snapshot, Plan] | None:
+        """Plan these entries and all that compete with them. None if a reload has overtaken the work."""
+        config = self._ledger.config
+        entries = self._with_competitors(entries, counted, controls)
+        while True:
+            builder, size = SnapshotBuilder(self._ledger, controls), 0
+            for name in sorted(entries):
+                clients = len(builder.add(name, self.plans.get(name, _NO_PLAN).excess_since).clients)
+                size = await _count_work(size, clients)
+                if self._ledger.config is not config:
+                    return None
+            snapshot = builder.build()
+            made = plan(snapshot, rng) if size <= _SLICE else await asyncio.to_thread(plan, snapshot, rng)
+            if self._ledger.config is not config:
+                return None
+            shared = (quota for scope, own in snapshot.quotas.items() if scope.entry is None for quota in own)
+            if not (more := self._shared.competitors(shared, made) - entries):
+                return snapshot, made
+            entries = self._with_competitors(entries | more, set(), controls)
+
+    def _with_competitors(self, entries: set[str], counted: set[Scope], controls: Controls) -> set[str]:
+        """As far as the last plans tell. `counted` are further scopes whose counts have changed."""
+        reader, unread, added = Quotas(self._ledger, controls), self._shared.scopes(), entries
+        while added and unread:
+            touched = unread & counted.union(*(self._shared_scopes.get(name, ()) for name in added))
+            unread -= touched
+            quotas = (quota for scope in touched for quota in reader.binding(scope))
+            added = self._shared.competitors(quotas, {}) - entries
+            entries = entries | added
+        return entries
+
+    async def _adopt(self, snapshot: Snapshot, made: Plan) -> None:
+        size = 0
+        for state in snapshot.entries:
+            name, new = state.name, made[state.name]
+            self._shared.record(snapshot.quotas, name, self.plans.get(name, _NO_PLAN), new)
+            _log_changes(self.decisions.pop(name, ()), new.decisions, self._shadow)
+            self.plans[name], self._shared_scopes[name] = new, state.shared_scopes
+            if new.decisions:
+                self.decisions[name] = new.decisions
+            if not state.clients:
+                del self.plans[name], self._shared_scopes[name]
+            placements = [each for decision in new.decisions for each in decision.placements.items()]
+            self._rng.shuffle(placements)  # A plan can be replaced midway, so no client may always come last.
+            for backend in {*self.batches, *(place.backend for place, _ in placements)}:
+                self.batches[backend].replace(
+                    name, [each for each in placements if each[0].backend == backend]
+                )
+            if new.until < self._until:
+                self._until = max(new.until, self._ledger.clock.time() + _SHORTEST_PAUSE)
+                self._ledger.marks.changed.set()
+            size = await _count_work(size, len(state.clients))
+
+
+_NO_PLAN = EntryPlan()
+
+
+async def _count_work(done: int, more: int) -> int:
+    """Adds up the work, and lets other tasks run after each slice of it."""
+    if (done + more) // _SLICE > done // _SLICE:
+        await asyncio.sleep(0)
+    return done + more
+
+
+def _log_changes(before: Iterable[Decision], decisions: Iterable[Decision], shadow: bool) -> None:
+    """Only what differs from the last plan, so that a steady broker is quiet."""
+    last_of = {decision.client: decision for decision in before}
+    for decision in decisions:
+        if not decision.wanted:
+            continue
+        last, reason = last_of.get(decision.client), decision.reason
+        about = {"entry": decision.entry, "client": decision.client}
+        if shadow and decision.submit and not (last and last.submit == decision.submit):
+            log.info("would submit", **about, count=decision.submit)
+        if reason.code not in ("met", "unlisted", "backoff") and not (
+            last and last.reason.code == reason.code
+        ):
+            log.info("request is held back", **about, wanted=decision.wanted, reason=reason.text)

@@ -1,0 +1,121 @@
+"""What closes a sub-entry to a client, whatever its quotas have left."""
+
+from collections.abc import Sequence
+from math import inf
+
+from broker.model import scopes
+from broker.model.controls import ClosureKind, signature
+from broker.model.decisions import Reason
+from broker.model.health import Health
+from broker.model.limits import LIMITS
+from broker.model.pilots import Place
+from broker.model.requests import Request
+from broker.model.units import format_time
+from broker.policy.snapshot import Snapshot
+
+_CLOSED = {
+    ClosureKind.PAUSE: ("paused", "is paused"),
+    ClosureKind.DRAIN: ("paused", "is being drained"),
+    ClosureKind.DOWNTIME: ("downtime", "is in a downtime set"),
+}
+
+
+class Gates:
+    """Each method gives the reason that a place is closed, or None. An operator's `probe` passes more."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._config = snapshot.config
+        self._unknown = [name for name, backend in snapshot.backends.items() if not backend.known]
+        self.until = inf  # When time alone may change an answer that was given.
+
+    def to_new_pilots(
+        self, place: Place, health: Health, requests: Sequence[Request], probe: bool = False
+    ) -> Reason | None:
+        return (
+            self.to_releases(place, probe)
+            or (None if probe else self._backoff(place, health))
+            or self._credential(place, requests)
+        )
+
+    def to_releases(self, place: Place, probe: bool = False) -> Reason | None:
+        """Back-off does not bind a release: holds cause it, and a release may cure them."""
+        entry = self._config.entries.get(place.entry)
+        if entry and not entry.allows(place.client):
+            return Reason(
+                "disabled", scopes.entry(entry.name), f"{place.client} is not in its allowed_clients"
+            )
+        return self.set_by_operators(place, probe) or self._unlisted(place.backend) or self._uncounted(place)
+
+    def set_by_operators(self, place: Place, probe: bool = False) -> Reason | None:
+        name, client = place.entry, place.client
+        entry, sub = self._config.entries.get(name), self._config.sub_entry(place)
+        if entry is None or sub is None:
+            return Reason(
+                "disabled", scopes.entry(name), f"{name}/{place.sub_entry} is no longer in the file"
+            )
+        if not probe and not entry.enabled:
+            return Reason("disabled", scopes.entry(name), f"{name} is disabled in the file")
+        if not probe and not sub.enabled:
+            return Reason("disabled", scopes.sub_entry(name, sub.name), f"{sub.name} is disabled in the file")
+        if (launch := sub.launch(client)) is None:
+            return Reason("disabled", scopes.entry_client(name, client), f"no pilot is set for {client}")
+        return self._closure(place, launch.pilot.walltime) if self._snapshot.closures and not probe else None
+
+    def _closure(self, place: Place, walltime: float | None) -> Reason | None:
+        now = self._snapshot.now
+        for scope in reversed(self._config.scopes_of(place)):
+            for closure in self._snapshot.closures.get(scope, ()):
+                code, words = _CLOSED[closure.kind]
+                if closure.start <= now:
+                    return Reason(code, scope, f"{scope} {words} {signature(closure)}")
+                if closure.drain_ahead:
+                    # A pilot with no wall time could run into any downtime.
+                    if walltime is None or closure.start - walltime <= now:
+                        text = f"a pilot would run into the downtime from {format_time(closure.start)}"
+                        return Reason(code, scope, f"{text}, set for {scope} {signature(closure)}")
+                    self.until = min(self.until, closure.start - walltime)
+        return None
+
+    def _unlisted(self, name: str) -> Reason | None:
+        backend = self._snapshot.backends.get(name)
+        if backend is None or backend.unlisted:
+            why = backend.unlisted if backend else "it is no longer in the file"
+            text = f"nothing is submitted to {name}: {why}"
+        elif backend.busy:
+            text = f"{name} has yet to answer the last submission"
+        elif self._snapshot.database_error:
+            text = f"a batch could not be recorded: {self._snapshot.database_error}"
+        else:
+            return None
+        return Reason("unlisted", scopes.backend(name), text)
+
+    def _uncounted(self, place: Place) -> Reason | None:
+        """A limit on live pilots cannot be kept while its scope includes a back end that was never listed."""
+        for scope in self._config.scopes_of(place) if self._unknown else ():
+            quotas = self._snapshot.quotas.get(scope, ())
+            if any(quota.key in LIMITS and quota.measure != "submitted" for quota in quotas):
+                for backend in self._unknown:
+                    if self._config.includes(scope, backend):
+                        return Reason(
+                            "unlisted", scope, f"the pilots of {scope} at {backend} are not known yet"
+                        )
+        return None
+
+    def _backoff(self, place: Place, health: Health) -> Reason | None:
+        if health.until is None or health.until <= self._snapshot.now:
+            return None
+        self.until = min(self.until, health.until)
+        text = f"{place.sub_entry} is backed off until {format_time(health.until)}, because {health.reason}"
+        return Reason("backoff", scopes.sub_entry(place.entry, place.sub_entry), text)
+
+    def _credential(self, place: Place, requests: Sequence[Request]) -> Reason | None:
+        if not self._snapshot.credential_problems:
+            return None
+        files = [file for request in requests for file in request.credential_files]
+        if not (requests and all(request.credential_files for request in requests)):
+            files += self._config.launch(place).credential_files
+        problem = self._snapshot.credential_problem(files)
+        return (
+            Reason("credential", scopes.entry_client(place.entry, place.client), problem) if problem else None
+        )

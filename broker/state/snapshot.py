@@ -1,0 +1,140 @@
+"""Copies the ledger's facts into a snapshot for the planner. It decides nothing and changes nothing."""
+
+from collections.abc import Iterable
+
+from broker.model import scopes
+from broker.model.controls import Closure
+from broker.model.health import HealthKey
+from broker.model.pilots import State
+from broker.model.records import Pilot
+from broker.model.scopes import Scope
+from broker.policy import backoff, upkeep
+from broker.policy.quota import Quota
+from broker.policy.snapshot import (
+    BackendState,
+    ClientState,
+    EntryState,
+    ExcessSince,
+    PilotState,
+    PlaceState,
+    Snapshot,
+)
+from broker.policy.spending import spent_before_hold
+from broker.state.controls import Controls
+from broker.state.ledger import Ledger
+from broker.state.quotas import Quotas
+
+
+class SnapshotBuilder:
+    """Entries are added one by one, so that a large snapshot need not hold up the event loop."""
+
+    def __init__(self, ledger: Ledger, controls: Controls | None = None) -> None:
+        self._ledger = ledger
+        self._config = ledger.config
+        self._controls = controls or ledger.controls
+        self._now = ledger.clock.time()
+        self._reader = Quotas(ledger, controls)
+        self._entries: list[EntryState] = []
+        self._scopes: set[Scope] = set()
+        self._quotas: dict[Scope, list[Quota]] = {}
+        self._closures: dict[Scope, list[Closure]] = {}
+
+    def add(self, name: str, excess_since: ExcessSince) -> EntryState:
+        """The whole entry, with the pilots that upkeep has to review."""
+        ledger = self._ledger
+        clients = [*ledger.demand.by_entry().get(name, ()), *ledger.pilots.clients(name)]
+        entry = self._entry(name, dict.fromkeys(clients))
+        clients_with_pilots = []
+        for client in entry.clients:
+            states = sorted(upkeep.states_to_review(self._config, self._closures, name, client, self._now))
+            pilots = [pilot_state(ledger, pilot) for pilot in ledger.pilots.of(name, client.name, *states)]
+            clients_with_pilots.append(client._replace(pilots=pilots) if pilots else client)
+        self._entries.append(entry._replace(clients=clients_with_pilots, excess_since=excess_since))
+        return self._entries[-1]
+
+    def add_counts(self, name: str, clients: Iterable[str]) -> "SnapshotBuilder":
+        """Only these clients of the entry, and no single pilots."""
+        self._entries.append(self._entry(name, clients))
+        return self
+
+    def build(self) -> Snapshot:
+        ledger = self._ledger
+        backends = {
+            name: BackendState(
+                ledger.pilots.counts(scopes.backend(name)).total,
+                ledger.trackers[name].queue is not None,
+                ledger.trackers[name].unlisted,
+                ledger.trackers[name].busy,
+            )
+            for name in self._config.backends
+        }
+        return Snapshot(
+            ledger.clock.time(),
+            ledger.clock.monotonic(),
+            self._config,
+            self._entries,
+            backends,
+            self._quotas,
+            self._closures,
+            self._reader.releasing,
+            ledger.health.avoided(self._now),
+            ledger.budgets.billing(),
+            dict(ledger.credentials.problems),
+            ledger.journal.error,
+        )
+
+    def _entry(self, name: str, clients: Iterable[str]) -> EntryState:
+        entry, pilots = self._config.entries.get(name), self._ledger.pilots
+        subs = entry.sub_entries if entry else {}
+        states = [self._client(name, client, subs) for client in clients]
+        within = {scopes.entry(name)}
+        for sub in subs.values():
+            within.update([scopes.sub_entry(name, sub.name), *map(scopes.group, sub.groups)])
+            within.update(map(scopes.backend, sub.backends))
+        for client in states:
+            within.update((scopes.entry_client(name, client.name), scopes.client(client.name)))
+            for each in client.places:
+                within.update(self._config.scopes_of(each.place))
+        for scope in within - self._scopes:
+            if quotas := self._reader.binding(scope):
+                self._quotas[scope] = quotas
+            if closures := self._controls.closures(scope):
+                self._closures[scope] = closures
+        self._scopes |= within
+        counts = {sub: pilots.counts(scopes.sub_entry(name, sub)) for sub in subs}
+        return EntryState(
+            name, states, counts, frozenset(scope for scope in within if scope.entry is None), {}
+        )
+
+    def _client(self, entry: str, client: str, sub_entries: Iterable[str]) -> ClientState:
+        ledger, pilots, places = self._ledger, self._ledger.pilots, []
+        for place in pilots.clients(entry).get(client, ()):
+            oldest = next(iter(pilots.at(place, State.IDLE)), None)
+            places.append(PlaceState(place, pilots.counts(place), oldest.since if oldest else None))
+        names = (*sub_entries, *(each.place.sub_entry for each in places))
+        health = {sub: ledger.health[HealthKey(entry, sub, client)] for sub in names}
+        probes = {
+            sub: sum(
+                pilot.place.sub_entry == sub and backoff.is_probe(pilot, own)
+                for pilot in pilots.of(entry, client, State.IN_DOUBT, State.IDLE, State.RUNNING)
+            )
+            for sub, own in health.items()
+            if own.until is not None
+        }
+        requests, known = ledger.demand.of(entry, client), ledger.demand.is_known(entry, client)
+        counts = pilots.counts(scopes.entry_client(entry, client))
+        return ClientState(client, requests, known, counts, places, health, probes)
+
+
+def client_snapshot(ledger: Ledger, entry: str, client: str) -> Snapshot:
+    return SnapshotBuilder(ledger).add_counts(entry, [client]).build()
+
+
+def pilot_state(ledger: Ledger, pilot: Pilot) -> PilotState:
+    return PilotState(
+        *(pilot.id, pilot.place, pilot.state, pilot.since, pilot.submitted, pilot.job_id, pilot.listed),
+        *(pilot.on_node, pilot.at_site, pilot.ended_at_site, pilot.hold_is_transient, pilot.releases),
+        ledger.is_probe(pilot),
+        ledger.demand.has_joined(pilot.batch, pilot.job_id),
+        spent_before_hold(pilot) if pilot.state is State.HELD and ledger.config.budgets else None,
+    )
