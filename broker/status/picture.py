@@ -64,7 +64,7 @@ class Budget(Limit):
 
 
 class EntryPicture:
-    """Making one costs only this entry."""
+    """Reads only this entry's part of the ledger."""
 
     def __init__(self, engine: Engine, name: str, own_scopes: Collection[Scope], now: float) -> None:
         ledger, plan = engine.ledger, engine.planner.plans.get(name)
@@ -72,6 +72,8 @@ class EntryPicture:
         self.scope, self.scopes = scopes.entry(name), own_scopes
         self.settings = engine.config.entries.get(name)  # None once it has left the file.
         self.sub_entries = {scope.sub_entry: scope for scope in own_scopes if scope.sub_entry is not None}
+        subs = self.settings.sub_entries.values() if self.settings and self.settings.enabled else ()
+        self._enabled = {sub.name: sub for sub in subs if sub.enabled}
         self.requests = dict(ledger.demand.by_entry().get(name, {}))  # By client.
         self.requested = sum(each.idle for own in self.requests.values() for each in own)
         self.clients = sorted({*ledger.pilots.clients(name), *self.requests})
@@ -85,27 +87,23 @@ class EntryPicture:
 
     def wants_pilots(self, key: HealthKey) -> bool:
         """Only a new pilot can end a back-off or a stall. Where none is wanted, a warning would never end."""
-        sub = (
-            self.settings.sub_entries.get(key.sub_entry) if self.settings and self.settings.enabled else None
-        )
-        if not (sub and sub.enabled and any(each.idle for each in self.requests.get(key.client, ()))):
+        sub = self._enabled.get(key.sub_entry)
+        if not (sub and any(each.idle for each in self.requests.get(key.client, ()))):
             return False
-        within, controls = (
-            self.engine.config.scopes_of(Place(sub.backends[0], *key)),
-            self.engine.ledger.controls,
-        )
-        return not any(each.start <= self.now for scope in within for each in controls.closures(scope))
+        within = self.engine.config.scopes_of(Place(sub.backends[0], *key))
+        closures = (each for scope in within for each in self.engine.ledger.controls.closures(scope))
+        return all(each.start > self.now for each in closures)
 
     def credential_files(self) -> Iterator[CredentialFile]:
         """Those that the file gives to enabled sub-entries, and those that requests bring."""
-        for sub in self.settings.sub_entries.values() if self.settings and self.settings.enabled else ():
-            for launch in sub.launches.values() if sub.enabled else ():
+        for sub in self._enabled.values():
+            for launch in sub.launches.values():
                 yield from launch.credential_files
         for request in (each for own in self.requests.values() for each in own):
             yield from request.credential_files
 
     def _backed_off(self) -> Iterator[Backoff]:
-        for sub_entry in self.settings.sub_entries if self.settings else ():
+        for sub_entry in self._enabled:
             for client in self.requests:
                 health = self.engine.ledger.health[key := HealthKey(self.name, sub_entry, client)]
                 if health.until is not None and self.wants_pilots(key):

@@ -13,7 +13,9 @@ from broker.engine import Caller, Role
 from broker.engine.commands import base
 from broker.engine.commands.requests import NewRequest
 from broker.engine.commands.selection import Selection
-from broker.status import metrics, views
+from broker.model import scopes
+from broker.status import conditions, metrics, views
+from broker.status.picture import Picture
 from tests.dashboard.trouble import broker_of, make_trouble
 from tests.engine.rig import Rig, simulated
 
@@ -62,12 +64,14 @@ async def test_reading_changes_nothing(rig):
     await rig.stop()
     await rig.wait(3600)
     commands = broker_of(rig)
+    rig.ledger.marks.clear()
     for entry in rig.engine.config.entries:
         await views.entry_detail(commands, entry)
+        conditions.explanation(await Picture.take(commands, [scopes.entry(entry)]), [])
     await views.status(commands, Selection())
     await views.warnings(commands)
     await metrics.collect(commands)
-    assert not rig.ledger.journal.changes
+    assert not rig.ledger.journal.changes and not rig.ledger.marks.scopes
 
 
 @simulated

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -12,7 +13,7 @@ from broker.backends.protocol import BackendError
 from broker.config.fields import Name
 from broker.engine import actions
 from broker.engine.commands import errors
-from broker.engine.commands.base import Commands
+from broker.engine.commands.base import Commands, cooperatively
 from broker.engine.commands.models import Body, DryRun, Explained, Lifetime, Page, Reply, RowId, Text, Time
 from broker.engine.commands.selection import Selection, select
 from broker.engine.commands.tokens import Caller, Role
@@ -173,7 +174,8 @@ class PilotCommands(Commands):
     async def remove(self, caller: Caller, which: Choice, how: Removal) -> Action:
         """Remove the pilots that pass a filter. They count until their queue no longer lists them."""
         engine, matched = self.engine, await self._live(which)
-        chosen = actions.removable(engine, matched, running=how.running, force=how.force)
+        removable = partial(actions.removable, engine, running=how.running, force=how.force)
+        chosen = [pilot async for pilot in cooperatively(matched) if removable([pilot])]
         reply = _action(which, matched, chosen)
         if chosen and not which.dry_run:
             await self._record_first(caller, "remove", _audit_details(which, how, chosen))
