@@ -7,7 +7,7 @@ BUDGET = "budget"  # An override takes this key too, but its unit and period are
 
 class LimitKind(NamedTuple):
     key: str
-    measure: Literal["idle", "total", "held", "submitted"]
+    measure: Literal["idle", "total", "held", "cores", "submitted"]
     summary: str
     window: int | None = None  # For "submitted": over how many seconds.
 
