@@ -17,6 +17,7 @@ LIMITS = {
     for kind in (
         LimitKind("max_idle", "idle", "Pilots that wait in a queue."),
         LimitKind("max_total", "total", "Live pilots in any state."),
+        LimitKind("max_cores", "cores", "The cpus of live pilots in any state."),
         LimitKind("max_held", "held", "Held pilots at which submission stops."),
         LimitKind("max_per_minute", "submitted", "Submissions in any minute.", 60),
         LimitKind("max_per_hour", "submitted", "Submissions in any hour.", 3600),

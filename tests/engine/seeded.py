@@ -22,12 +22,12 @@ class FixedTies(random.Random):
         return 0.5
 
 
-def configuration(rng, pools=True):
+def configuration(rng, pools=True, highest=HIGHEST):
     """To follow the rig's HEAD."""
 
     def limits(chance, scale=1):
-        keys = [key for key in HIGHEST if rng.random() < chance]
-        return "{ " + ", ".join(f"{key} = {rng.randint(1, HIGHEST[key] * scale)}" for key in keys) + " }"
+        keys = [key for key in highest if rng.random() < chance]
+        return "{ " + ", ".join(f"{key} = {rng.randint(1, highest[key] * scale)}" for key in keys) + " }"
 
     text = f"""
         [backends.two]

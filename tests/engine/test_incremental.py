@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 from decimal import Decimal
+from functools import partial
 
 import pytest
 import structlog
@@ -24,6 +25,9 @@ SEEDS, GROUP, STEPS = 40, 20, 25
 CHANGES = (
     "ask ask ask ask end end start start withdraw control control lift adopt hold site queue reload wait"
 )
+
+
+configuration = partial(seeded.configuration, highest=seeded.HIGHEST | {"max_cores": 90})
 
 
 def full_snapshot(rig):
@@ -89,7 +93,7 @@ async def change_something(rig, rng):
         case "queue":
             world.queues[place.backend].down = rng.random() < 0.3
         case "reload":
-            await rig.engine.reload(rig.load(seeded.configuration(rng)))
+            await rig.engine.reload(rig.load(configuration(rng)))
         case "wait":
             await rig.wait(100)
 
@@ -105,7 +109,7 @@ async def test_the_plan_in_force_is_the_full_plan(tmp_path, monkeypatch, first, 
         for seed in range(first, first + GROUP):
             rng, rig = random.Random(seed), Rig(tmp_path, seeded.FixedTies(1))
             rig.shadow = shadow
-            await rig.start(seeded.configuration(rng))
+            await rig.start(configuration(rng))
             for entry in rig.engine.config.entries:
                 for client in rng.sample(seeded.CLIENTS, 2):
                     rig.ledger.demand.put(seeded.request(rng, entry, client))
@@ -126,7 +130,7 @@ async def test_the_plan_in_force_is_the_full_plan(tmp_path, monkeypatch, first, 
 async def test_a_stored_snapshot_gives_the_same_plan_and_planning_leaves_it_alone(rig):
     rng = random.Random(3)
     rig.shadow = True
-    await rig.start(seeded.configuration(rng))
+    await rig.start(configuration(rng))
     for _ in range(40):
         await change_something(rig, rng)
     await rig.wait(11)

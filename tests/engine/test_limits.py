@@ -222,3 +222,21 @@ async def test_old_days_are_folded_without_changing_the_total(rig):
     await rig.restart()
     assert len(rig.store.load(0).spending) == 2
     assert rig.ledger.budgets.standing("entries/e", Decimal(100), rig.clock.time()).spent == 30
+
+
+@simulated
+async def test_max_cores_counts_each_pilot_as_it_was_sent_also_after_a_restart(rig):
+    def text(cpus):
+        return f"[backends.one.limits]\nmax_cores = 30\n[entries.e]\npilot.cpus = {cpus}\n[entries.f]"
+
+    await rig.start(text(8))
+    await rig.ask(10)
+    await rig.wait(10)
+    assert rig.reason().text == "max_cores of backends/one is 30, with 24 used (from the file)"
+    await rig.restart(text(4))
+    await rig.ask(10, "f")
+    assert rig.spread("entry") == {"e": 4, "f": 2}
+    await rig.ask(0)
+    rig.world.end(rig.jobs()[0], Outcome.COMPLETED)
+    await rig.wait(11)
+    assert rig.spread("entry") == {"e": 3, "f": 10}
