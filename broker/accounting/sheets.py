@@ -30,10 +30,6 @@ class Sheet:
     notes: list[str] = field(default_factory=list)
     plots: Sequence[Plot] = ()
 
-    @property
-    def text_columns(self) -> int:
-        return len(self.keys) or 1
-
     def table(self) -> list[list[str]]:
         """The headings, then the formatted rows."""
         named = [

@@ -7,7 +7,7 @@ import typer
 
 from broker.cli import remote
 from broker.cli.common import argument, option, safe, say
-from broker.cli.remote import Api, ClientOption, EntryArgument, ForOption, Json, named, with_groups
+from broker.cli.remote import Api, ClientOption, EntryArgument, ForOption, Json, command, named
 from broker.cli.tables import or_none, print_requests, table, when
 
 app = typer.Typer()
@@ -20,8 +20,7 @@ NameArgument = Annotated[str, argument("NAME", "The token's name, which the audi
 ClientArgument = Annotated[str, argument("CLIENT", "A client's name.")]
 
 
-@app.command()
-@with_groups
+@command(app)
 def reload(
     api: Api,
     how: remote.ChangeOptions,
@@ -45,8 +44,7 @@ def _reloaded(reply: Json) -> None:
         )
 
 
-@app.command()
-@with_groups
+@command(app)
 def audit(
     api: Api,
     target: Annotated[str | None, argument("TEXT", "Only scopes or paths that contain this.")] = None,
@@ -79,8 +77,7 @@ def _detail(record: Json) -> str:
     )
 
 
-@token.command("create")
-@with_groups
+@command(token, "create")
 def create_token(
     api: Api,
     name: NameArgument,
@@ -93,16 +90,14 @@ def create_token(
     api.show(api.call("POST", "/tokens", body=body), lambda reply: say(reply["secret"]))
 
 
-@token.command("list")
-@with_groups
+@command(token, "list")
 def list_tokens(api: Api) -> None:
     """List the tokens."""
     reply, headings = api.get("/tokens"), "token role client created by expires"
     api.show(reply, lambda _: table(reply["tokens"], headings, gap=False, token="name", by="created_by"))
 
 
-@token.command("revoke")
-@with_groups
+@command(token, "revoke")
 def revoke_token(api: Api, name: NameArgument) -> None:
     """Revoke a token at once. Revoking admin writes a new admin.token."""
     renewed = " A new one is in admin.token, in the daemon's state_dir." if name == "admin" else ""
@@ -110,8 +105,7 @@ def revoke_token(api: Api, name: NameArgument) -> None:
     api.show(reply, lambda _: say(f"Revoked {name}.{renewed}"))
 
 
-@request.command("set")
-@with_groups
+@command(request, "set")
 def set_request(
     api: Api,
     client: ClientArgument,
@@ -125,16 +119,14 @@ def set_request(
     api.show(api.call("PUT", _path(client, entry), body=body), lambda reply: print_requests([reply]))
 
 
-@request.command("delete")
-@with_groups
+@command(request, "delete")
 def delete_request(api: Api, client: ClientArgument, entry: EntryArgument) -> None:
     """Withdraw a request that was made with `request set` or over REST."""
     reply = api.call("DELETE", _path(client, entry))
     api.show(reply, lambda _: say("Withdrawn." if reply["requests"] else "There was no such request."))
 
 
-@request.command("list")
-@with_groups
+@command(request, "list")
 def list_requests(
     api: Api,
     client: ClientOption = None,

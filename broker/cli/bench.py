@@ -33,7 +33,6 @@ def bench(
 
     from broker.backends.protocol import BackendError
     from broker.bench.trial import Trial, trial_backend, trial_batch
-    from broker.config.errors import nearest
     from broker.daemon import StoreError, silence_logs
     from broker.daemon.state import locked
 
@@ -41,9 +40,7 @@ def bench(
     if not 0 < seconds <= 86400:
         bad_usage("--duration must be above zero, and at most a day.")
     settings = common.load(config)
-    if backend not in settings.backends:
-        bad_usage(f'There is no back end called "{backend}"; {nearest(backend, settings.backends)}')
-    queue = trial_backend(settings, backend)
+    queue = trial_backend(settings, common.chosen("back end", backend, settings.backends))
     if (sample := trial_batch(settings, queue, entry)) is None:
         bad_usage(f'No enabled entry called "{entry}" sends pilots through {backend}.')
     silence_logs()

@@ -4,13 +4,14 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
+from broker.config.errors import ConfigError, nearest
 from broker.model.units import parse_duration
 
 if TYPE_CHECKING:
@@ -73,6 +74,15 @@ def seconds_of(name: str, duration: str) -> float:
         return parse_duration(duration)
 
 
+def chosen(what: str, name: str | None, names: Collection[str]) -> str:
+    """The name, or the first one if none is given. Ends the command if there is no such name."""
+    if name is None and names:
+        return next(iter(names))
+    if name is None or name not in names:
+        bad_usage(f'There is no {what} called "{name}"; {nearest(name or "", names)}')
+    return name
+
+
 def print_json(data: object) -> None:
     print(json.dumps(data, indent=2, default=str))
 
@@ -98,7 +108,6 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def load(path: Path) -> "Config":
     """Ends the command if the configuration has errors."""
-    from broker.config.errors import ConfigError
     from broker.parts import load_config
 
     with failing_on(ConfigError, BAD_USAGE):

@@ -2,20 +2,15 @@
 
 import shlex
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from broker.cli import common
 from broker.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, argument, bad_usage, fail, option, say
-
-if TYPE_CHECKING:
-    from broker.backends.protocol import Finding
-    from broker.config.effective import Config
 
 app = typer.Typer()
 
@@ -26,16 +21,11 @@ sleep 20
 """
 
 
-class StarterType(StrEnum):
-    SLURM = "slurm"
-    HTCONDOR = "htcondor"
-    LSF = "lsf"
-
-
 @app.command()
 def init(
     backend_type: Annotated[
-        StarterType, argument("slurm|htcondor|lsf", "The batch system.", case_sensitive=False)
+        Literal["slurm", "htcondor", "lsf"],
+        argument("slurm|htcondor|lsf", "The batch system.", case_sensitive=False),
     ],
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
@@ -74,7 +64,15 @@ def check(
     from broker.config.describe import effective
 
     settings = common.load(config)
-    found = _try(settings) if live else []
+    found = []
+    if live:
+        import asyncio
+
+        from broker.daemon import silence_logs
+        from broker.daemon.findings import findings
+
+        silence_logs()
+        found = asyncio.run(findings(settings))
     if as_json:
         common.print_json(
             effective(settings) | ({"findings": [asdict(each) for each in found]} if live else {})
@@ -96,16 +94,6 @@ def check(
         fail(f"{failed} of {len(found)} tries failed.")
 
 
-def _try(config: "Config") -> "list[Finding]":
-    import asyncio
-
-    from broker.daemon import silence_logs
-    from broker.daemon.findings import findings
-
-    silence_logs()
-    return asyncio.run(findings(config))
-
-
 @app.command()
 def render(
     entry: Annotated[str, argument("ENTRY", "An entry's name.")],
@@ -120,11 +108,11 @@ def render(
     from broker.model.pilots import Place
 
     settings = common.load(config)
-    found = settings.entries[_chosen("entry", settings.renames.get(entry, entry), settings.entries)]
-    sub = found.sub_entries[_chosen(f"sub-entry of {found.name}", sub_entry, found.sub_entries)]
+    found = settings.entries[common.chosen("entry", settings.renames.get(entry, entry), settings.entries)]
+    sub = found.sub_entries[common.chosen(f"sub-entry of {found.name}", sub_entry, found.sub_entries)]
     served = [name for name in found.allowed_clients or sub.launches if sub.launch(name)]
     if found.allowed_clients or ANY_CLIENT not in served:
-        client = _chosen(f"client with a pilot at {found.name}", client, served)
+        client = common.chosen(f"client with a pilot at {found.name}", client, served)
     place = Place(sub.backends[0], found.name, sub.name, client or parts.SAMPLE_CLIENT)
     backend = parts.make_backend(settings, place.backend)
     try:
@@ -143,13 +131,3 @@ def render(
             say("\n".join(f"{key} = {value}" for key, value in part.items()))
         else:
             say(shlex.join(map(str, part)) if isinstance(part, list | tuple) else str(part))
-
-
-def _chosen(what: str, name: str | None, names: Collection[str]) -> str:
-    from broker.config.errors import nearest
-
-    if name is None and names:
-        return next(iter(names))
-    if name is None or name not in names:
-        bad_usage(f'There is no {what} called "{name}"; {nearest(name or "", names)}')
-    return name

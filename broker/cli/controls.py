@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from broker.cli.common import bad_usage, option, safe, say
-from broker.cli.remote import Api, ChangeOptions, ForOption, Json, Where, with_groups
+from broker.cli.remote import Api, ChangeOptions, ForOption, Json, Where, command
 from broker.cli.tables import print_closures, print_limits, table
 from broker.model.limits import OVERRIDE_KEYS
 from broker.model.units import parse_duration
@@ -19,8 +19,7 @@ app.add_typer(limits, name="limits")
 _NAMED_AT_MOST = 5
 
 
-@limits.command("show")
-@with_groups
+@command(limits, "show")
 def show_limits(api: Api, where: Where) -> None:
     """Show limits, how much of each is used, and where it comes from."""
     reply = api.get("/limits", where.query)
@@ -28,8 +27,7 @@ def show_limits(api: Api, where: Where) -> None:
     api.show(reply, lambda _: print_limits(found) if found else say("No limit is set there."))
 
 
-@limits.command("set", epilog=f"KEY is one of {', '.join(OVERRIDE_KEYS)}. KEY=none lifts the limit.")
-@with_groups
+@command(limits, "set", epilog=f"KEY is one of {', '.join(OVERRIDE_KEYS)}. KEY=none lifts the limit.")
 def set_limits(api: Api, where: Where, how: ChangeOptions, ttl: ForOption = None) -> None:
     """Override limits: SCOPE... KEY=N..."""
     words = where.scopes or []
@@ -40,8 +38,7 @@ def set_limits(api: Api, where: Where, how: ChangeOptions, ttl: ForOption = None
     _show(api, "Overrode limits of", api.change("PATCH", "/limits", how, where.query, ttl=ttl, **values))
 
 
-@limits.command("reset")
-@with_groups
+@command(limits, "reset")
 def reset_limits(api: Api, where: Where, how: ChangeOptions) -> None:
     """Go back to the configured limits: SCOPE... [KEY...]"""
     words = where.scopes or []
@@ -50,15 +47,13 @@ def reset_limits(api: Api, where: Where, how: ChangeOptions) -> None:
     _show(api, "Reset limits of", api.change("DELETE", "/limits", how, where.query, key=keys))
 
 
-@app.command()
-@with_groups
+@command(app)
 def pause(api: Api, where: Where, how: ChangeOptions, ttl: ForOption = None) -> None:
     """Stop submission, and leave pilots in their queues."""
     _show(api, "Paused", api.change("POST", "/pause", how, where.query, ttl=ttl))
 
 
-@app.command()
-@with_groups
+@command(app)
 def drain(
     api: Api,
     where: Where,
@@ -70,15 +65,13 @@ def drain(
     _show(api, "Draining", api.change("POST", "/drain", how, where.query, ttl=ttl, running=running))
 
 
-@app.command()
-@with_groups
+@command(app)
 def resume(api: Api, where: Where, how: ChangeOptions) -> None:
     """Lift a pause, a drain, or a downtime that has begun."""
     _show(api, "Resumed", api.change("POST", "/resume", how, where.query))
 
 
-@app.command()
-@with_groups
+@command(app)
 def downtime(
     api: Api,
     where: Where,

@@ -9,7 +9,7 @@ import typer
 
 from broker.cli import remote
 from broker.cli.common import FAILED, argument, fail, option, safe, say, seconds_of
-from broker.cli.remote import Api, ChangeOptions, EntryArgument, Json, Where, named, with_groups
+from broker.cli.remote import Api, ChangeOptions, EntryArgument, Json, Where, command, named
 from broker.cli.tables import named_items, table, when
 from broker.model.pilots import Outcome, State
 from broker.model.units import format_duration
@@ -35,8 +35,7 @@ class Filter:
     ] = None
 
 
-@app.command()
-@with_groups
+@command(app)
 def pilots(
     api: Api,
     where: Where,
@@ -96,8 +95,7 @@ def _in_full(pilot: Json, first: bool) -> None:
     table(pilot["history"], "time what detail", time="at")
 
 
-@app.command()
-@with_groups
+@command(app)
 def logs(api: Api, pilot: Annotated[str, argument("PILOT", "The pilot's id, or its job id.")]) -> None:
     """Print a pilot's output, as far as it has come back."""
     numbered = pilot.isascii() and pilot.isdigit() and len(pilot) < 19
@@ -118,8 +116,7 @@ def _logs(pilot: Json, reply: Json) -> None:
         say("There is no output. It may come back only when the pilot ends.", err=True)
 
 
-@app.command()
-@with_groups
+@command(app)
 def remove(
     api: Api,
     where: Where,
@@ -136,8 +133,7 @@ def remove(
     _acted(api, reply, "remove", f"{started}are not in a queue yet")
 
 
-@app.command()
-@with_groups
+@command(app)
 def release(api: Api, where: Where, which: Filter, how: ChangeOptions) -> None:
     """Release held pilots, as far as pauses and limits allow."""
     reply = api.change("POST", "/release", how, where.query | vars(which))
@@ -161,8 +157,7 @@ def _acted(api: Api, reply: Json, verb: str, spared: str) -> None:
         fail("\n".join(f"The back end {name} failed: {safe(error)}" for name, error in errors.items()))
 
 
-@app.command()
-@with_groups
+@command(app)
 def probe(
     api: Api,
     entry: EntryArgument,

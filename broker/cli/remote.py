@@ -26,6 +26,7 @@ from broker.cli.common import (
     safe,
     say,
 )
+from broker.config.errors import ConfigError
 from broker.model.addresses import is_loopback
 from broker.model.scopes import NAME_PATTERN
 
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     import ssl
 
 Json = dict[str, Any]
+Command = Callable[..., None]
 
 _CONNECT_TIMEOUT = 10
 _READ_TIMEOUT = 30
@@ -167,7 +169,6 @@ class Api:
         if self.url:
             return _Address(_checked(self.url), self.token_file)
         from broker.config.address import load_address
-        from broker.config.errors import ConfigError
 
         try:
             broker, api = load_address(self.config)
@@ -250,9 +251,14 @@ def named(what: str, name: str) -> str:
     return name
 
 
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+def command(app: typer.Typer, name: str | None = None, **more: Any) -> Callable[[Command], Command]:
+    """As `app.command`, for a function that takes groups of options such as `Api`."""
+    return lambda function: app.command(name, **more)(_with_groups(function))
+
+
+def _with_groups(function: Command) -> Command:
     """Typer knows only single options, so a parameter that is a dataclass is replaced by its fields."""
-    own = inspect.signature(command).parameters
+    own = inspect.signature(function).parameters
     groups = {
         name: inspect.signature(own[name].annotation).parameters
         for name, each in own.items()
@@ -262,12 +268,12 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     names = sorted(own, key=lambda name: own[name].annotation is Api)
     flat = [each for name in names for each in groups.get(name, {name: own[name]}).values()]
 
-    @functools.wraps(command)
+    @functools.wraps(function)
     def gather(**given: Any) -> None:
         made = {
             name: own[name].annotation(**{key: given.pop(key) for key in groups[name]}) for name in groups
         }
-        command(**made, **given)
+        function(**made, **given)
 
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in flat]
     gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

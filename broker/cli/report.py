@@ -10,15 +10,12 @@ from datetime import datetime
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import Annotated, TextIO
 
 import typer
 
 from broker.cli import common
 from broker.cli.common import DEFAULT_CONFIG, bad_usage, fail, failing_on, load, option, safe, say
-
-if TYPE_CHECKING:
-    from broker.accounting.sheets import Sheet
 
 app = typer.Typer()
 
@@ -114,7 +111,8 @@ def report(
     elif as_csv:
         sheet.write_csv(sys.stdout)
     else:
-        _print_table(sheet)
+        say(sheet.title)
+        _print_table(sheet.table(), len(sheet.keys) or 1)
     for note in sheet.notes:
         say(note, err=True)
 
@@ -159,11 +157,10 @@ def _with_progress(file: TextIO) -> Iterable[list[str]]:
         print("\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _print_table(sheet: "Sheet") -> None:
+def _print_table(table: list[list[str]], text_columns: int) -> None:
     """Not fitted to the terminal, which would break figures in two."""
-    rows = [list(map(safe, row)) for row in sheet.table()]
+    rows = [list(map(safe, row)) for row in table]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    aligns = ["<" if at < sheet.text_columns else ">" for at in range(len(widths))]
-    say(sheet.title)
+    aligns = ["<" if at < text_columns else ">" for at in range(len(widths))]
     for row in rows:
         print("  ".join(map("{:{}{}}".format, row, aligns, widths)))

@@ -7,7 +7,7 @@ import typer
 
 from broker.cli import tables
 from broker.cli.common import bad_usage, fail, option, safe, say
-from broker.cli.remote import Api, Json, Where, with_groups
+from broker.cli.remote import Api, Json, Where, command
 from broker.cli.tables import named_items, or_none, table
 
 app = typer.Typer()
@@ -15,8 +15,7 @@ app = typer.Typer()
 _COUNTS = ("requested", "idle", "running", "held", "total")
 
 
-@app.command()
-@with_groups
+@command(app)
 def status(
     api: Api,
     where: Where,
@@ -27,8 +26,7 @@ def status(
     api.show(api.get("/status", where.query), lambda reply: _status(api, reply, parts))
 
 
-@app.command()
-@with_groups
+@command(app)
 def why(api: Api, where: Where) -> None:
     """Explain why an entry has the pilots that it has, and no more."""
     if not any(where.query.values()):
