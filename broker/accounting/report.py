@@ -16,16 +16,16 @@ from broker.accounting.totals import FAILURE_KEYS, add_up, count_failures
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    kind: Literal["use", "failures", "sizing"] = "use"
-    by: list[str] | None = None  # None means the default of this kind of report.
-    since: date | None = None
-    until: date | None = None
-    share: Decimal = Decimal("0.95")
-    plots: bool = False
+    kind: Literal["use", "failures", "sizing"]
+    by: list[str]  # Empty for the default of this kind of report.
+    since: date | None
+    until: date | None
+    share: Decimal
+    plots: bool
 
 
 def of_sacct(file: SacctFile, options: Options) -> Sheet:
-    for name in options.by or ():
+    for name in options.by:
         file.require(name, f"--by {name}")
     if options.kind != "use":
         file.require("outcome", "this report")
@@ -49,9 +49,9 @@ def of_jobs(jobs: Iterable[Job], options: Options, file: SacctFile | None = None
         by = [*options.by, "message"] if options.by else FAILURE_KEYS
         sheet = failure_sheet(count_failures(jobs, by), by)
     elif options.kind == "sizing" and file:
-        sizings = right_size(jobs, file.peaks, options.share, options.by or ())
-        sheet = sizing_sheet(sizings, options.by or (), options.share, file.currency)
+        sizings = right_size(jobs, file.peaks, options.share, options.by)
+        sheet = sizing_sheet(sizings, options.by, options.share, file.currency)
     else:
         by = options.by or (["entry"] if file is None or file.has("entry") else [])
-        sheet = use_sheet(add_up(jobs, by), noun, has_outcomes=file is None or file.has("outcome"))
+        sheet = use_sheet(*add_up(jobs, by), by, noun, has_outcomes=file is None or file.has("outcome"))
     return replace(sheet, plots=histograms.draw(noun)) if options.plots else sheet

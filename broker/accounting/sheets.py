@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from broker.accounting.plots import Plot, page
 from broker.accounting.sizing import Saving, Sizing
-from broker.accounting.totals import Key, Totals, Use
+from broker.accounting.totals import Faults, Key, Totals, sum_of
 from broker.model.units import format_duration, iso_duration, megabytes
 
 Record = dict[str, Any]
@@ -69,23 +69,25 @@ def _escaped(value: object) -> object:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
-def use_sheet(use: Use, noun: str, has_outcomes: bool = True) -> Sheet:
+def use_sheet(
+    groups: Mapping[Key, Totals], faults: Faults, by: Sequence[str], noun: str, has_outcomes: bool
+) -> Sheet:
     def record(totals: Totals, currency: str) -> Record:
         figures = _use_record(totals, currency)
         return figures if has_outcomes else figures | {"failed": None, "timed_out": None}
 
-    currencies = use.currencies
-    total = record(use.total, currencies[0] if len(currencies) == 1 else "")
-    rows = [
-        _key_fields(use.by, key) | record(use.groups[key], key[-1])
-        for key in sorted(use.groups, key=_sort_key)
-    ]
-    faults, notes = [], []
-    for (step, cluster), count in sorted(use.faults.items()):
-        faults.append({"step": step, "cluster": cluster or None, "jobs": count})
+    currencies = sorted({key[-1] for key, each in groups.items() if each.with_reserved or each.with_used})
+    overall = sum_of(groups.values())
+    if len(currencies) > 1:
+        overall.with_reserved = overall.with_used = 0
+    total = record(overall, currencies[0] if len(currencies) == 1 else "")
+    rows = [_key_fields(by, key) | record(groups[key], key[-1]) for key in sorted(groups, key=_sort_key)]
+    unpriced, notes = [], []
+    for (step, cluster), count in sorted(faults.items()):
+        unpriced.append({"step": step, "cluster": cluster or None, "jobs": count})
         if cluster:
             notes.append(f"Unpriced: {step} for {count:,} of the {noun} on {cluster}.")
-    if 0 < (left_out := total["jobs"] - use.total.with_cpu_seconds) < total["jobs"]:
+    if 0 < (left_out := total["jobs"] - overall.with_cpu_seconds) < total["jobs"]:
         notes.append(f"Core hours leave out {left_out:,} of the {noun}: cpus or time run unknown.")
     if len(currencies) > 1:
         notes.append(f"Costs are in {' and '.join(currencies)}, so they have no total.")
@@ -99,8 +101,8 @@ def use_sheet(use: Use, noun: str, has_outcomes: bool = True) -> Sheet:
         "timed out": _column("timed_out"),
         "limit used": _column("time_limit_used", "{:.0%}".format),
     }
-    summary = total | {"pricing_faults": faults}
-    return Sheet("Use and cost", use.by, total, rows, figures, summary, total, notes)
+    summary = total | {"pricing_faults": unpriced}
+    return Sheet("Use and cost", by, total, rows, figures, summary, total, notes)
 
 
 def _use_record(totals: Totals, currency: str) -> Record:

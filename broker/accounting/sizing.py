@@ -55,7 +55,7 @@ class Sizing:
 
 
 def right_size(
-    jobs: Iterable[Job], peaks: Mapping[str, int], share: Decimal, by: Sequence[str] = ()
+    jobs: Iterable[Job], peaks: Mapping[str, int], share: Decimal, by: Sequence[str]
 ) -> dict[Key, Sizing]:
     """`peaks` is read only after the last job, since a step may stand anywhere in a file."""
     key_of = key_maker(by)

@@ -1,8 +1,8 @@
 """Adds jobs up: use and cost by group, and failures by cause."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, fields
 from decimal import Decimal
 from functools import lru_cache
 from operator import attrgetter
@@ -16,6 +16,7 @@ GROUPINGS = ("client", "entry", "account", "day")
 FAILURE_KEYS = ("entry", "client", "message", "node")
 
 Key = tuple[Any, ...]
+Faults = Counter[tuple[str, str]]  # Unpriced jobs, by failed step and cluster.
 _reserved_cost = lru_cache(maxsize=50_000)(prices.cost)
 
 
@@ -81,23 +82,9 @@ class Totals:
 _TIMED_OUT = Outcome.TIMED_OUT  # Looking up an enum's member for each job is slow.
 
 
-@dataclass(slots=True)
-class Use:
-    by: Sequence[str]
-    # A key is the values of `by` and then the currency, since two currencies have no sum.
-    groups: dict[Key, Totals]
-    faults: Counter[tuple[str, str]] = field(default_factory=Counter)  # By failed step and cluster.
-
-    @property
-    def currencies(self) -> list[str]:
-        return sorted({key[-1] for key, each in self.groups.items() if each.with_reserved or each.with_used})
-
-    @property
-    def total(self) -> Totals:
-        sums = {each.name: sum(map(attrgetter(each.name), self.groups.values())) for each in fields(Totals)}
-        if len(self.currencies) > 1:
-            sums["with_reserved"] = sums["with_used"] = 0
-        return Totals(**sums)  # type: ignore[arg-type]
+def sum_of(parts: Collection[Totals]) -> Totals:
+    sums: dict[str, Any] = {each.name: sum(map(attrgetter(each.name), parts)) for each in fields(Totals)}
+    return Totals(**sums)
 
 
 def key_maker(names: Sequence[str]) -> Callable[[Job], Key]:
@@ -106,7 +93,8 @@ def key_maker(names: Sequence[str]) -> Callable[[Job], Key]:
     return lambda job: tuple(getattr(job, name) for name in names)
 
 
-def add_up(jobs: Iterable[Job], by: Sequence[str]) -> Use:
+def add_up(jobs: Iterable[Job], by: Sequence[str]) -> tuple[dict[Key, Totals], Faults]:
+    """A key is the values of `by` and then the currency, since two currencies have no sum."""
     key_of = key_maker([*by, "currency"])
     groups: defaultdict[Key, Totals] = defaultdict(Totals)
     lacking: defaultdict[tuple[str, tuple[bool, ...]], int] = defaultdict(int)
@@ -114,10 +102,10 @@ def add_up(jobs: Iterable[Job], by: Sequence[str]) -> Use:
         if not groups[key_of(job)].add(job):
             missing = job.billing is None, job.limit is None, job.elapsed is None, job.price is None
             lacking[job.cluster, missing] += 1
-    use = Use(by, dict(groups))
+    faults = Faults()
     for (cluster, steps), count in lacking.items():
-        use.faults.update({(step, cluster): count for step in pricing_faults(*steps)})
-    return use
+        faults.update({(step, cluster): count for step in pricing_faults(*steps)})
+    return groups, faults
 
 
 def count_failures(jobs: Iterable[Job], by: Sequence[str]) -> Counter[Key]:

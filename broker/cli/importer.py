@@ -1,15 +1,14 @@
 """`import glideinwms`: a factory's XML as the broker's configuration."""
 
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from broker.cli.common import JsonOption, argument, bad_usage, fail, option, print_json, safe, say
-
-if TYPE_CHECKING:
-    from broker.glideinwms.importer.convert import Imported
+from broker.config.errors import ConfigError
 
 _NAMED = 3  # Of the entries that a note is about; --json has them all.
 
@@ -32,33 +31,18 @@ def glideinwms(
     as_json: JsonOption = False,
 ) -> None:
     """Write a GlideinWMS Factory's configuration as TOML, and say what was not carried over."""
-    from broker.glideinwms.importer.convert import MAIN_FILE, Choices, convert
+    from broker.glideinwms.importer.convert import MAIN_FILE, convert
     from broker.glideinwms.importer.save import save
     from broker.glideinwms.importer.xml import BadInput
+    from broker.parts import load_config
 
     try:
-        imported = convert(files, Choices(name, schedd, work_dir, downtimes))
+        imported = convert(files, name, schedd, work_dir, downtimes)
     except BadInput as error:
         bad_usage(f"{safe(error)}.")
     if not force and (taken := [output / name for name in imported.files if (output / name).exists()]):
         fail(f"{taken[-1]} exists, so nothing was written. Give --force to replace it.")
-    _check(imported)
-    save(imported.files, output)
-    if as_json:
-        counts = {key: getattr(imported, key) for key in ("entries", "enabled", "groups", "downtimes")}
-        notes = [{"text": text, "about": about} for text, about in imported.notes]
-        print_json({"config": output / MAIN_FILE, **counts, "notes": notes})
-    else:
-        _summarize(imported, output / MAIN_FILE)
-
-
-def _check(imported: "Imported") -> None:
-    """So that a run from cron never replaces a configuration that loads by one that does not."""
-    from broker.config.errors import ConfigError
-    from broker.glideinwms.importer.convert import MAIN_FILE
-    from broker.glideinwms.importer.save import save
-    from broker.parts import load_config
-
+    # So that a run from cron never replaces a configuration that loads by one that does not.
     with tempfile.TemporaryDirectory() as folder:
         save(imported.files, Path(folder))
         try:
@@ -66,15 +50,19 @@ def _check(imported: "Imported") -> None:
         except ConfigError as error:
             problems = str(error).replace(f"{folder}/", "")
             bad_usage(f"The XML has values that the broker cannot use, so nothing was written.\n{problems}")
+    save(imported.files, output)
+    if as_json:
+        notes = [{"text": text, "about": about} for text, about in imported.notes.items()]
+        print_json({"config": output / MAIN_FILE, **imported.counts, "notes": notes})
+    else:
+        _summarize(output / MAIN_FILE, imported.counts, imported.notes)
 
 
-def _summarize(imported: "Imported", path: Path) -> None:
-    say(
-        f"Wrote {path}. Entries: {imported.entries} ({imported.enabled} enabled). "
-        f"Groups: {imported.groups}. Downtimes: {imported.downtimes}."
-    )
-    if imported.notes.found:
+def _summarize(path: Path, counts: Mapping[str, int], notes: Mapping[str, list[str]]) -> None:
+    summary = "Entries: {entries} ({enabled} enabled). Groups: {groups}. Downtimes: {downtimes}."
+    say(f"Wrote {path}. {summary.format_map(counts)}")
+    if notes:
         say("\nNot carried over, or to check:")
-    for text, about in imported.notes:
+    for text, about in notes.items():
         more = f" and {len(about) - _NAMED} more" if len(about) > _NAMED else ""
         say(safe(f"- {text}" + (f" ({', '.join(about[:_NAMED])}{more})." if about else ".")))

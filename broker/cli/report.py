@@ -117,16 +117,14 @@ def report(
         say(note, err=True)
 
 
-def _groupings(by: list[str] | None) -> list[str] | None:
+def _groupings(by: list[str] | None) -> list[str]:
     from broker.accounting.totals import GROUPINGS
 
-    names = list(
-        dict.fromkeys(name.strip().lower() for name in ",".join(by or ()).split(",") if name.strip())
-    )
+    names = [name.strip().lower() for name in ",".join(by or ()).split(",") if name.strip()]
     for name in names:
         if name not in GROUPINGS:
             bad_usage(f"Cannot group by {name!r}: use {', '.join(GROUPINGS)}.")
-    return names or None
+    return list(dict.fromkeys(names))
 
 
 def _share(text: str) -> Decimal:

@@ -3,21 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from broker.config.document import ClientTable, GroupTable, Raw
 from broker.config.effective import Client, Config, Entry, Group
 from broker.config.entries import EntryBuilder
 from broker.config.errors import Problem, nearest
-from broker.config.fields import Table
 from broker.config.files import Files, RawTable
 from broker.config.glideinwms import Downtime, Factory
 from broker.config.layers import LayerChecker, Types, Unavailable
 from broker.config.tables import ApiSettings, BrokerSettings, ExportSettings, Pricing
-from broker.config.validation import Origin, Validator
+from broker.config.validation import Origin, TableT, Validator
 from broker.model.scopes import Scope
-
-TableT = TypeVar("TableT", bound=Table)
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,8 @@ class CollectorClient:
             return Reading(list(map(_with_existing_files, requests)), reader.notices)
         failures = _write_changed(reader.contents)
         for request in requests if failures else ():
-            folder = next((path.parent for path in _files(request) if path.parent in failures), None)
-            if folder:
+            folders = (path.parent for path, _ in request.credential_files)
+            if folder := next((each for each in folders if each in failures), None):
                 text = f"credentials cannot be written to {folder}: {failures[folder]}"
                 reader.notices.append(Notice(text, request.client, request.entry))
         return Reading(requests, list(dict.fromkeys(reader.notices)))
@@ -102,13 +102,9 @@ def _query(collector: htcondor2.Collector, constraint: str, names: Collection[st
         yield values
 
 
-def _files(request: Request) -> list[Path]:
-    return [path for path in (request.scitoken_file, request.proxy_file) if path]
-
-
 def _with_existing_files(request: Request) -> Request:
     """A shadow writes no credentials, so a missing file must not block its request."""
-    if all(os.access(path, os.F_OK) for path in _files(request)):
+    if all(os.access(path, os.F_OK) for path, _ in request.credential_files):
         return request
     return replace(request, scitoken_file=None, proxy_file=None)
 

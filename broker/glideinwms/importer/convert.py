@@ -9,8 +9,9 @@ from pathlib import Path
 import tomlkit
 
 from broker.config.glideinwms import Factory
-from broker.glideinwms.importer import downtimes, toml
+from broker.glideinwms.importer import toml
 from broker.glideinwms.importer.attrs import read_attrs
+from broker.glideinwms.importer.downtimes import read_downtimes
 from broker.glideinwms.importer.entries import STARTUP, Globals, NewEntry, Settings, exact_duration, translate
 from broker.glideinwms.importer.notes import Notes
 from broker.glideinwms.importer.xml import BadInput, Element, read_factory
@@ -24,32 +25,22 @@ _BUILT_IN = Factory()
 
 
 @dataclass(frozen=True, slots=True)
-class Choices:
-    """Command-line options, which override the XML."""
-
-    name: str | None = None
-    schedd: str | None = None
-    work_dir: Path | None = None
-    downtimes: Path | None = None
-
-
-@dataclass(frozen=True, slots=True)
 class Imported:
     files: Mapping[str, str]  # Text by relative path, the main file last.
-    entries: int
-    enabled: int
-    groups: int
-    downtimes: int
-    notes: Notes
+    counts: Mapping[str, int]  # Of entries, enabled entries, groups and downtimes.
+    notes: Mapping[str, list[str]]  # Each sentence, with the entries or places that it is about.
 
 
-def convert(paths: Sequence[Path], choices: Choices) -> Imported:
+def convert(
+    paths: Sequence[Path], name: str | None, schedd: str | None, work_dir: Path | None, downtimes: Path | None
+) -> Imported:
+    """All but `paths` are command-line options, which override the XML."""
     notes = Notes()
     root, replaced = read_factory(paths)
     for item in replaced:
         label = next(item.values[key] for key in ("name", "alias", "absfname") if key in item.values)
         notes.add(f"An <{item.tag}> that a later file replaces is left out", f"{label} in {item.file.name}")
-    name, factory, work_dir = _factory(root, choices, notes)
+    name, factory, work_dir = _factory(root, name, work_dir, notes)
     shared = Globals(
         num_factories=root.child("submit").number("num_factories", 1, least=1),
         loop_delay=root.number("loop_delay", 60, least=1),
@@ -58,15 +49,15 @@ def convert(paths: Sequence[Path], choices: Choices) -> Imported:
         classes={each.name(): list(_classes(each)) for each in root.items("security/frontends", "frontend")},
     )
     entries = _entries(root, shared, notes)
-    backends = _assign_schedds(root, entries, choices.schedd, work_dir, notes)
+    backends = _assign_schedds(root, entries, schedd, work_dir, notes)
     groups = _group_by_gatekeeper(entries)
     defaults: Settings = {("pilot", "request"): False, (*STARTUP, "verbosity"): "std"}
     defaults |= _move_to_defaults(entries, shared)
 
     periods = []
-    path = choices.downtimes or work_dir / downtimes.FILE_NAME
-    if choices.downtimes or path.exists():
-        periods = list(downtimes.read_downtimes(path, {d.name for d in entries}, backends, shared, notes))
+    path = downtimes or work_dir / "glideinWMS.downtimes"
+    if downtimes or path.exists():
+        periods = list(read_downtimes(path, {d.name for d in entries}, backends, shared, notes))
     else:
         notes.add(f"No downtimes were read: there is no {path}; give --work-dir or --downtimes")
     notes.add_unread(root, "")
@@ -93,19 +84,22 @@ def convert(paths: Sequence[Path], choices: Choices) -> Imported:
     ]
     files[MAIN_FILE] = "".join(main)
     enabled = sum(entry.enabled for entry in entries)
-    return Imported(dict(files), len(entries), enabled, len(groups), len(periods), notes)
+    counts = {"entries": len(entries), "enabled": enabled, "groups": len(groups), "downtimes": len(periods)}
+    return Imported(dict(files), counts, {sentence: list(about) for sentence, about in notes.found.items()})
 
 
-def _factory(root: Element, choices: Choices, notes: Notes) -> tuple[str, Settings, Path]:
+def _factory(
+    root: Element, chosen_name: str | None, chosen_dir: Path | None, notes: Notes
+) -> tuple[str, Settings, Path]:
     """The factory's name, the `[glideinwms]` table and the work directory."""
     submit, stage = root.child("submit"), root.child("stage")
     versioned = root.flag("factory_versioning", False)
     below = f"/glidein_{root.get('glidein_name', _BUILT_IN.instance)}" if versioned else ""
     work_dir = Path(submit.get("base_dir", str(_BUILT_IN.work_dir)) + below)
-    work_dir = (choices.work_dir or work_dir).absolute()
+    work_dir = (chosen_dir or work_dir).absolute()
     described = read_pairs(work_dir / "glidein.descript")
     name = root.get("factory_name", described.get("FactoryName", ""))
-    if not name and not choices.name:
+    if not name and not chosen_name:
         notes.add(
             'No main file gives factory_name, so the broker is named "factory": to adopt pilots, give --name'
         )
@@ -127,7 +121,7 @@ def _factory(root: Element, choices: Choices, notes: Notes) -> tuple[str, Settin
     for frontend in root.items("security/frontends", "frontend"):
         table["frontends", frontend.name(), "identity"] = frontend.text("identity")
         table["frontends", frontend.name(), "classes"] = _classes(frontend)
-    return choices.name or name or "factory", table, work_dir
+    return chosen_name or name or "factory", table, work_dir
 
 
 def _classes(frontend: Element) -> dict[str, str]:

@@ -9,8 +9,6 @@ from broker.glideinwms.importer.notes import Notes
 from broker.glideinwms.importer.xml import BadInput
 from broker.model import scopes
 
-FILE_NAME = "glideinWMS.downtimes"
-
 
 def read_downtimes(
     path: Path, entries: Collection[str], backends: Collection[str], shared: Globals, notes: Notes

@@ -159,7 +159,7 @@ def _file(element: Element, entry: str, notes: Notes) -> dict[str, str]:
         "path": element.text("absfname"),
         "name": element.get("relfname"),
         "kind": "".join(chosen),
-        "period": exact_duration(period) if period else "",
+        "period": exact_duration(period),
         "prefix": element.get("prefix"),
         "untar_dir": untar.get("dir"),
         "only_if": untar.get("cond_attr"),

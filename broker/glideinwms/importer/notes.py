@@ -1,7 +1,5 @@
 """What an import did not carry over, and why."""
 
-from collections.abc import Iterator
-
 from broker.glideinwms.importer.xml import TEXT, Element
 
 _IN_WORK_DIR = "it stays in the main files that the factory staged"
@@ -68,6 +66,3 @@ class Notes:
                 reason = _REASONS.get(start, "the importer does not know it; is it misspelt or repeated?")
                 self.add(f"{subject} is not carried over: {reason}", where)
             each.read |= unread
-
-    def __iter__(self) -> Iterator[tuple[str, list[str]]]:
-        return ((sentence, list(about)) for sentence, about in self.found.items())
