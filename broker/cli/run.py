@@ -31,7 +31,7 @@ def run(
 
     from broker.daemon import StoreError, configure_logs, main
     from broker.process.environment import conceal
-    from broker.web.server import ServerError
+    from broker.web.problems import ServerError
 
     conceal()
     settings = load(config)

@@ -4,6 +4,7 @@ aiohttp accepts without limit, and does not see a connection before the TLS hand
 """
 
 import asyncio
+import os
 import resource
 import socket
 import ssl
@@ -14,7 +15,8 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from aiohttp import web
 from aiohttp.http_exceptions import LineTooLong
 
-from broker.web.problems import document
+from broker.config.tables import ApiSettings
+from broker.web.problems import ServerError, document
 
 MOST_CONNECTIONS = 128
 LONGEST_URL = 64 * 1024
@@ -161,19 +163,20 @@ class _Acceptor:
 
 
 @asynccontextmanager
-async def listening(
-    app: web.Application, host: str, port: int, tls: ssl.SSLContext | None
-) -> AsyncIterator[int]:
-    """Yields the port. Raises OSError."""
+async def listening(app: web.Application, api: ApiSettings, tls: ssl.SSLContext | None) -> AsyncIterator[int]:
+    """Yields the port. Raises ServerError."""
+    loop = asyncio.get_running_loop()
     with ExitStack() as stack:
-        # asyncio binds every address that the host stands for.
-        bound = await asyncio.get_running_loop().create_server(
-            asyncio.Protocol, host, port, start_serving=False
-        )
-        listeners = [stack.enter_context(each.dup()) for each in bound.sockets]
-        bound.close()
-        for listener in listeners:
-            listener.listen(_BACKLOG)
+        try:
+            # asyncio binds every address that the host stands for.
+            bound = await loop.create_server(asyncio.Protocol, api.host, api.port, start_serving=False)
+            listeners = [stack.enter_context(each.dup()) for each in bound.sockets]
+            bound.close()
+            for listener in listeners:
+                listener.listen(_BACKLOG)
+        except OSError as error:
+            why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise ServerError(f"the API cannot listen on {api.listen}: {why}") from None
         # aiohttp waits for open calls twice: before it cancels them, and after.
         runner = web.AppRunner(app, shutdown_timeout=0.4)
         await runner.setup()

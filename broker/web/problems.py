@@ -18,6 +18,10 @@ _STATUSES: dict[type[errors.CommandError], int] = {
 }
 
 
+class ServerError(Exception):
+    """The API cannot be served as configured."""
+
+
 class HttpError(errors.CommandError):
     """A call that is refused before it becomes a command."""
 

@@ -2,18 +2,17 @@
 
 import asyncio
 import logging
-import os
 import re
-import ssl
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from typing import cast, get_origin
 from urllib.parse import urlsplit
 
 import structlog
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 from pydantic import BaseModel, ValidationError
 
 from broker.config.tables import ApiSettings
@@ -25,7 +24,7 @@ from broker.web import openapi
 from broker.web.connections import LARGEST_BODY, SECONDS_TO_SEND, Connection, free_frames, listening
 from broker.web.problems import HttpError, document, status_of
 from broker.web.routes import API, ROUTES, Route, pattern_of
-from broker.web.tls import Certificate, CertificateError
+from broker.web.tls import Certificate
 
 log = structlog.get_logger()
 
@@ -35,17 +34,12 @@ _LARGE_BODIES_AT_ONCE = 4  # For each token and route.
 _TOO_LARGE = f"a body may have at most {LARGEST_BODY} bytes"
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-
-
-class ServerError(Exception):
-    """The API cannot be served as configured."""
-
 
 @asynccontextmanager
 async def serve(settings: ApiSettings, broker: Callable[[], Broker]) -> AsyncIterator[str]:
     """Yields the URL. `broker` is asked at each call, as a standby replaces it. Raises ServerError."""
-    tls = _tls(settings)
+    cert_file, key_file = settings.tls_cert_file, settings.tls_key_file
+    tls = Certificate(cert_file, key_file).context if cert_file and key_file else None
     app = web.Application(client_max_size=LARGEST_BODY, middlewares=[_problems])
     for route in (*ROUTES, Route("GET", f"{API}/openapi.json", Role.CLIENT, _describe)):
         path = re.sub(r"\{(\w+)\}", lambda match: f"{{{match[1]}:{pattern_of(match[1])}}}", route.path)
@@ -55,12 +49,7 @@ async def serve(settings: ApiSettings, broker: Callable[[], Broker]) -> AsyncIte
             app.router.add_route("HEAD", path, add)
     logging.getLogger("aiohttp.server").addFilter(_is_not_about_bad_http)
     try:
-        async with AsyncExitStack() as stack:
-            try:
-                port = await stack.enter_async_context(listening(app, settings.host, settings.port, tls))
-            except OSError as error:
-                why = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-                raise ServerError(f"the API cannot listen on {settings.listen}: {why}") from None
+        async with listening(app, settings, tls) as port:
             yield f"{'https' if tls else 'http'}://{settings.listen.rpartition(':')[0]}:{port}"
     finally:
         broker().close()
@@ -68,15 +57,6 @@ async def serve(settings: ApiSettings, broker: Callable[[], Broker]) -> AsyncIte
 
 async def _describe(broker: Broker) -> web.Response:
     return web.Response(text=await asyncio.to_thread(openapi.document), content_type="application/json")
-
-
-def _tls(settings: ApiSettings) -> ssl.SSLContext | None:
-    if settings.tls_cert_file is None or settings.tls_key_file is None:
-        return None
-    try:
-        return Certificate(settings.tls_cert_file, settings.tls_key_file).context
-    except CertificateError as error:
-        raise ServerError(str(error)) from None
 
 
 def _is_not_about_bad_http(record: logging.LogRecord) -> bool:

@@ -5,15 +5,13 @@ from pathlib import Path
 
 import structlog
 
+from broker.web.problems import ServerError
+
 log = structlog.get_logger()
 
 
-class CertificateError(Exception):
-    """The files cannot be used."""
-
-
 class Certificate:
-    """Raises CertificateError at first; later, a bad renewal leaves the old certificate in use."""
+    """Raises ServerError at first; later, a bad renewal leaves the old certificate in use."""
 
     def __init__(self, cert_file: Path, key_file: Path) -> None:
         self._files = cert_file, key_file
@@ -27,7 +25,7 @@ class Certificate:
             try:
                 self._latest = self._load()
                 log.info("serving a new certificate", file=str(self._files[0]))
-            except CertificateError as error:
+            except ServerError as error:
                 log.warning("the old certificate stays", error=str(error))
         connection.context = self._latest
 
@@ -46,5 +44,5 @@ class Certificate:
         except OSError as error:
             unfit = "they are not a PEM certificate and its key, without a password"
             why = unfit if isinstance(error, ssl.SSLError) else error.strerror
-            raise CertificateError(f"{cert_file} and {key_file} cannot be used: {why}") from None
+            raise ServerError(f"{cert_file} and {key_file} cannot be used: {why}") from None
         return context
