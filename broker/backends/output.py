@@ -13,7 +13,9 @@ MESSAGE_BYTES = 500
 
 
 def log_files(log_dir: Path, job_id: str) -> tuple[Path, Path]:
-    return log_dir / f"{job_id}.out", log_dir / f"{job_id}.err"
+    """The job id `12[3]` becomes `12_3`."""
+    stem = job_id.replace("[", "_").replace("]", "")
+    return log_dir / f"{stem}.out", log_dir / f"{stem}.err"
 
 
 def tail(path: Path, size: int = LOG_BYTES) -> str:

@@ -13,8 +13,8 @@ from typing import ClassVar, TypeVar
 from broker.backends.cluster.login import Command, Login
 from broker.backends.cluster.settings import ClusterSettings
 from broker.backends.cluster.tags import Tags
-from broker.backends.cluster.work_dir import WorkDir, chunks, log_name
-from broker.backends.output import MESSAGE_BYTES, read_logs, with_last_line
+from broker.backends.cluster.work_dir import WorkDir, chunks
+from broker.backends.output import MESSAGE_BYTES, log_files, read_logs, with_last_line
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs, OptionsT
 from broker.model.pilots import Ending, Outcome, PilotRef
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
@@ -145,14 +145,13 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
         """Run a command on these jobs. With no id nothing runs, since it might act on other jobs."""
         for some in chunks(job_ids, _IDS_AT_ONCE):
             result = await self.login.run(call._replace(words=[*call.words, *some]))
-            if result.timed_out or (
-                result.status and not self.HARMLESS.search(result.stderr + result.stdout)
-            ):
+            harmless = self.HARMLESS.search(result.stderr + result.stdout)
+            if result.timed_out or (result.status and not harmless):
                 raise BackendError(self.login.explain(call, result))
 
     async def outcomes(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending]:
         endings = await self.read_endings(pilots) if pilots else {}
-        failed = {self._log(p, "err"): p for p, end in endings.items() if end.outcome is Outcome.FAILED}
+        failed = {self._log_paths(p)[1]: p for p, end in endings.items() if end.outcome is Outcome.FAILED}
         with suppress(BackendError):  # An outcome is valid without its message.
             texts = await self.work_dir.tails(list(failed), MESSAGE_BYTES)
             for path, pilot in failed.items():
@@ -163,15 +162,15 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
         return endings
 
     async def logs(self, pilot: PilotRef) -> Logs:
-        copies = [self.log_dir(pilot.batch) / log_name(pilot.job_id, stream) for stream in ("out", "err")]
-        paths = [self._log(pilot, "out"), self._log(pilot, "err")]
+        copies = log_files(self.log_dir(pilot.batch), pilot.job_id)
+        paths = self._log_paths(pilot)
         kept = await asyncio.to_thread(read_logs, *copies)
         if kept == Logs() and (found := await self.work_dir.tails(paths)):
             return Logs(*(found.get(path, "") for path in paths))
         return await asyncio.to_thread(read_logs, *copies)  # A clean-up may have copied them meanwhile.
 
-    def _log(self, pilot: PilotRef, stream: str) -> str:
-        return self.work_dir.log(pilot.batch, log_name(pilot.job_id, stream))
+    def _log_paths(self, pilot: PilotRef) -> Sequence[str]:
+        return [str(path) for path in log_files(Path(self.work_dir.log(pilot.batch, "")), pilot.job_id)]
 
     async def clean_up(self, batches: Sequence[str]) -> None:
         await self.work_dir.clean_up({batch: self.log_dir(batch) for batch in batches})

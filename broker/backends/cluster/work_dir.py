@@ -34,11 +34,6 @@ def chunks(items: Sequence[T], size: int) -> Iterator[Sequence[T]]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def log_name(job_id: str, stream: str) -> str:
-    """The job id `12[3]` becomes `12_3`."""
-    return f"{job_id.replace('[', '_').replace(']', '')}.{stream}"
-
-
 class WorkDir:
     def __init__(self, path: str | None, login: Login, state_dir: Path) -> None:
         # Not inside state_dir: the nodes must mount this folder, and should not see that one.

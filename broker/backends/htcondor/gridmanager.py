@@ -22,11 +22,8 @@ def limits(batches: Sequence[Batch[HTCondorOptions]], settings: Mapping[str, str
             credentials = None if grid_type == "batch" else batch.credentials
             sharing[grid_type, tuple(site), credentials].append(batch.place)
     for (grid_type, address, _), places in sharing.items():
-        names = [
-            prefix + SETTING + suffix
-            for suffix in (f"_{grid_type.upper()}", "")
-            for prefix in ("GRIDMANAGER.", "")
-        ]
+        of_type = f"{SETTING}_{grid_type.upper()}"
+        names = (f"GRIDMANAGER.{of_type}", of_type, f"GRIDMANAGER.{SETTING}")
         name = next(filter(settings.__contains__, names), SETTING)
         most = _limit(settings.get(name, ""), "".join(address[1:2] if grid_type == "batch" else address[:1]))
         yield SiteLimit(

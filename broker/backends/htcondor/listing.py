@@ -93,10 +93,8 @@ class Lister:
         # A batch is stamped when its call begins, however late it commits, so new clusters are read by id.
         first_new = min([max(mirror.clusters, default=0) + 1, *submitted])
         # LastRemoteStatusUpdate stays when a job loses its GridJobId.
-        sent, blocked = (
-            "GridJobId ?: LastRemoteStatusUpdate",
-            "GridResourceUnavailableTime ?: LastRejMatchTime",
-        )
+        sent = "GridJobId ?: LastRemoteStatusUpdate"
+        blocked = "GridResourceUnavailableTime ?: LastRejMatchTime"
         changed = (
             f"EnteredCurrentStatus >= {self._since} || ClusterId >= {first_new}"
             # The schedd evaluates this for every job, so one test first rules out both cases below.

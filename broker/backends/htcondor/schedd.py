@@ -74,11 +74,8 @@ class Schedd:
             f"GlideinFactory =?= {quote(self._broker_name)} && Owner =?= {quote(account)}"
             " && SubmitterGlobalJobId is undefined"
         )
-        self._client, self._location, self.address = (
-            htcondor2.Schedd(location),
-            location,
-            location["MyAddress"],
-        )
+        self._client = htcondor2.Schedd(location)
+        self._location, self.address = location, location["MyAddress"]
 
     def retrying(self, call: Callable[[], T]) -> T:
         """Make a call that is safe to repeat. On failure, locate the schedd anew: it may have restarted."""

@@ -106,11 +106,8 @@ class LocalBackend(Backend[LocalSettings, Table]):
 
     async def diagnose(self, batches: Sequence[Batch[Table]]) -> Sequence[Finding]:
         paths = {batch.executable for batch in batches if batch.executable not in batch.generated}
-        found = [
-            Finding(str(path), "it is not an executable file", f"chmod +x {path}")
-            for path in sorted(paths)
-            if not shutil.which(path)
-        ]
+        unusable = sorted(path for path in paths if not shutil.which(path))
+        found = [Finding(str(path), "it is not an executable file", f"chmod +x {path}") for path in unusable]
         if problem := await self._call(self._try_hiding):
             found.append(Finding("pilots can read state_dir", problem, _TO_HIDE))
         return found
