@@ -40,7 +40,7 @@ def copy_state(state_dir: Path, url: str) -> tuple[Path, int]:
         raise StoreError(f"There is no {source} to copy.")
     try:
         with locked(state_dir):
-            return source, transfer(source, url)["pilots"]
+            return source, transfer(source, url)
     except StoreError as error:
         raise StoreError(f"{source} was not copied: {error}") from None
 

@@ -100,7 +100,7 @@ class LeaderElection:
 
     async def _keep_lease(self, store: LeaderStore) -> None:
         """Returns when another daemon leads, or may have begun to."""
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(LEASE_SECONDS) as deadline:
                 while True:
                     with suppress(StoreError):
@@ -111,6 +111,4 @@ class LeaderElection:
                         deadline.reschedule(asyncio.get_running_loop().time() + LEASE_SECONDS)
                         self._daemon.engine.set_unstopped_leaders(unstopped)
                     await asyncio.sleep(_PAUSE)
-        except TimeoutError:
-            pass
         log.warning("the lease is lost; standing down", epoch=self._epoch)

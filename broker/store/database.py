@@ -70,7 +70,13 @@ def locate(settings: BrokerSettings) -> Location:
 
 def connect(location: Location, *, read_only: bool = False) -> Engine:
     if isinstance(location, Path):
-        return _connect_file(location, read_only)
+        with store_errors():
+            if why := hosts.objection(location):
+                raise StoreError(why)
+            # SQLite would treat the file as new and delete its write-ahead log, which may hold the only data.
+            if location.stat().st_size < _SMALLEST_PAGE:
+                raise Damaged(f"{location} is empty or cut short, so it is not a database of pilot-broker")
+        return _file_engine(location, read_only)
     try:
         from broker.store import postgresql
     except ImportError:
@@ -130,16 +136,6 @@ def put_in_place(fresh: Path, path: Path) -> Path | None:
     finally:
         os.close(folder)
     return aside if aside.exists() else None
-
-
-def _connect_file(path: Path, read_only: bool) -> Engine:
-    with store_errors():
-        if why := hosts.objection(path):
-            raise StoreError(why)
-        # SQLite would treat the file as new and delete its write-ahead log, which may hold the only data.
-        if path.stat().st_size < _SMALLEST_PAGE:
-            raise Damaged(f"{path} is empty or cut short, so it is not a database of pilot-broker")
-    return _file_engine(path, read_only)
 
 
 def _file_engine(path: Path, read_only: bool) -> Engine:

@@ -34,16 +34,14 @@ class Series(NamedTuple):
 SERIES = {"hour": Series(30, 3600), "day": Series(600, 86400), "week": Series(3600, 7 * 86400)}
 
 
-def record(
-    connection: Connection, now: float, samples: Mapping[str, Sample], proven: float | None = None
-) -> None:
+def record(connection: Connection, now: float, samples: Mapping[str, Sample], proven: float) -> None:
     """Store a sample for each entry, and delete samples that have left their span.
 
     `proven` is a time that has certainly passed. A clock that jumps far beyond it deletes no earlier sample.
     """
     for series in SERIES.values():
         moments = series.moments(now)
-        surely_old = _table.c.at < series.moments(now if proven is None else proven)[0]
+        surely_old = _table.c.at < series.moments(proven)[0]
         just_old = _table.c.at.between(moments[0] - series.span, moments[0] - 1)
         for expired in (surely_old, just_old):
             connection.execute(delete(_table).where(_table.c.step == series.step, expired))

@@ -67,9 +67,9 @@ async def test_sampling_goes_on_after_the_database_has_failed(rig):
 
 def test_the_table_stays_bounded_and_forgets_an_entry_that_has_gone(rig):
     def fill(connection):
-        samples.record(connection, 0, {"gone": Sample(1, 1, 1, 1)})
+        samples.record(connection, 0, {"gone": Sample(1, 1, 1, 1)}, proven=0)
         for now in range(0, 8 * 86400, 600):
-            samples.record(connection, now, {"e": Sample(1, 1, 1, 1)})
+            samples.record(connection, now, {"e": Sample(1, 1, 1, 1)}, proven=now)
 
     rig.store.transact(fill)
     rows = Counter((row.entry, row.step) for row in rig.rows(tables.samples))

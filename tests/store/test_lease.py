@@ -82,7 +82,7 @@ async def test_a_state_is_copied_whole_and_only_into_an_empty_database(postgres,
     del changes.pilots[1]  # Its NUL would be replaced.
     with closing(Store.open(path)) as source:
         await source.commit(changes)
-        assert transfer(path, url)["pilots"] == 1
+        assert transfer(path, url) == 1
         with pytest.raises(StoreError, match="not empty"):
             transfer(path, url)
         with closing(Store.open(url)) as target:

@@ -68,7 +68,7 @@ async def test_old_rows_go_only_once_they_are_exported(filled):
 
 async def test_samples_keep_the_highest_and_follow_a_new_name(filled):
     for taken in ({"e": Sample(1, 5, 0, 0), "f": Sample(9, 9, 9, 9)}, {"e": Sample(2, 3, 0, 0)}):
-        await filled.write(partial(samples.record, now=60, samples=taken))
+        await filled.write(partial(samples.record, now=60, samples=taken, proven=60))
     await filled.commit(Changes(renames={"e": "f"}))
     found = await filled.read(partial(samples.read, entry="f", series=SERIES["hour"], now=60))
     assert found == {60: Sample(2, 5, 0, 0)}
