@@ -118,13 +118,11 @@ def make_batch(
     return _payload(pilot.payload).build(batch, config, request)
 
 
-def read_output(config: Config, place: Place, logs: Logs) -> Logs:
-    """The output of a pilot at this place, as its payload presents it."""
-    if config.glideinwms:  # Whatever its entry runs today, the pilot may be one of the factory's.
-        return _payload("glideinwms").read_output(logs)
-    sub_entry = config.sub_entry(place)
-    launch = sub_entry.launch(place.client) if sub_entry else None
-    return _payload(launch.pilot.payload).read_output(logs) if launch else logs
+def read_output(logs: Logs) -> Logs:
+    """Each payload knows its own output, since a pilot's entry may have changed or gone since it was sent."""
+    for name in _PAYLOADS:
+        logs = _payload(name).read_output(logs)
+    return logs
 
 
 def _payload(name: str) -> Payload:

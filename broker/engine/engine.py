@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import defaultdict
-from collections.abc import Container, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Collection, Container, Coroutine, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -108,21 +108,15 @@ class Engine:
         with suppress(StoreError):
             await self.ledger.journal.flush()
 
-    def list_soon(self, changed: Iterable[Scope] | None = None) -> None:
+    def list_soon(self, changed: Collection[Scope] | None = None) -> None:
         """After a command: have the back ends of these scopes listed, or all, and the credentials read."""
-        names = self.runners.keys() if changed is None else self._backends_in(set(changed))
-        for name in self.runners.keys() & names:
-            self.runners[name].list_soon()
-            self.credentials.soon.set()
-
-    def _backends_in(self, changed: set[Scope]) -> set[str]:
-        entries = self.planner.entries_in(changed)
-        in_file = (self.config.entries[name] for name in entries if name in self.config.entries)
-        return {
-            *(scope.backend for scope in changed if scope.backend),
-            *(name for entry in in_file for sub in entry.sub_entries.values() for name in sub.backends),
-            *(place.backend for entry in entries for place in self.ledger.pilots.places(entry)),
-        }
+        affected = set(changed or ())
+        for entry in self.planner.entries_in(affected):
+            affected.update(self.ledger.scopes_at(entry))
+        for name, runner in self.runners.items():
+            if changed is None or scopes.backend(name) in affected:
+                runner.list_soon()
+        self.credentials.soon.set()
 
     def set_unstopped_leaders(self, unstopped: Container[int]) -> None:
         """Record which former leaders may still submit."""
@@ -176,7 +170,8 @@ class Engine:
                     if part.name not in backends or queue_of(backends[part.name]) != queue_of(part.backend):
                         self.ledger.tracker(part.name).set_queue(None)
                 else:
-                    del self.readers[part.source.name], self.ledger.demand.sources[part.source.name]
+                    del self.readers[part.source.name]
+                    self.ledger.demand.drop_source(part.source.name)
             self.ledger.reconfigure(config)
             self.credentials.in_file = files
             for name, backend in backends.items():

@@ -36,5 +36,5 @@ class Parts:
     make_sources: Callable[[Config], Sequence[Source[Any]]]
     make_batch: Callable[[Config, Place, int, str, Request | None], Batch[Any]]
     stage: Callable[[Backend[Any, Any], Batch[Any]], None] = stage_files
-    read_output: Callable[[Config, Place, Logs], Logs] = lambda config, place, logs: logs
+    read_output: Callable[[Logs], Logs] = lambda logs: logs
     read_credential: ReadCredential = credentials.read_credential

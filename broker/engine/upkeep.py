@@ -1,15 +1,16 @@
 """Removes and releases pilots at one back end, as the plan or an operator says."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import structlog
 
 from broker.backends.protocol import Backend, BackendError
-from broker.model.controls import Closure, ClosureKind, Control
+from broker.model.controls import Closure
 from broker.model.pilots import Place, State
 from broker.model.records import BatchRecord, Pilot, Terms
+from broker.model.scopes import Scope
 from broker.policy.plan import EntryPlan
 from broker.policy.releases import withheld
 from broker.policy.upkeep import is_drained, may_be_running
@@ -36,20 +37,13 @@ def check_releases(ledger: Ledger, pilots: Iterable[Pilot]) -> Releases:
     return Releases(admitted, {pilot: reasons[pilot.id] for pilot in held if pilot.id in reasons})
 
 
-def count_drained(ledger: Ledger, controls: Iterable[Control]) -> tuple[int, int]:
-    """The pilots that these controls would drain, and the idle ones spared because they may be running."""
-    drains = {
-        each.scope: each for each in controls if isinstance(each, Closure) and each.kind is ClosureKind.DRAIN
-    }
-    drained = spared = 0
-    for entry in ledger.pilots.entries() if drains else ():
-        settings = ledger.config.upkeep_of(entry)
-        for place in ledger.pilots.places(entry):
-            if drain := next(filter(None, map(drains.get, ledger.config.scopes_of(place))), None):
-                states = State if drain.remove_running else (State.IDLE, State.IN_DOUBT)
-                for pilot in (
-                    pilot_state(ledger, each) for state in states for each in ledger.pilots.at(place, state)
-                ):
+def count_drained(ledger: Ledger, drains: Mapping[Scope, Closure], entry: str) -> tuple[int, int]:
+    """The entry's pilots that these drains would remove, and those spared because they may be running."""
+    settings, drained, spared = ledger.config.upkeep_of(entry), 0, 0
+    for place in ledger.pilots.places(entry):
+        if drain := next(filter(None, map(drains.get, ledger.config.scopes_of(place))), None):
+            for state in State if drain.remove_running else (State.IDLE, State.IN_DOUBT):
+                for pilot in (pilot_state(ledger, each) for each in ledger.pilots.at(place, state)):
                     drained += is_drained(pilot, drain, settings)
                     spared += not drain.remove_running and may_be_running(pilot, settings)
     return drained, spared

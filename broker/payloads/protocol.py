@@ -17,5 +17,5 @@ class Payload(ABC):
         """
 
     def read_output(self, logs: Logs) -> Logs:
-        """A pilot's output as an operator should see it. May block, so it is called in a thread."""
+        """Make this payload's output readable, and leave any other as it is. It is called in a thread."""
         return logs

@@ -54,6 +54,8 @@ class Demand:
         for key, at in saved.notes.get("request_seen", {}).items():
             entry, _, client = key.partition("/")
             self._last_seen[entry][client] = at
+        for pair in self._stored:
+            self._index(*pair)
 
     @property
     def stored_count(self) -> int:
@@ -113,14 +115,18 @@ class Demand:
                 self._last_seen[entry].setdefault(client, at)
         for name, source in self.sources.items():
             self.read(name, source.reading, source.error)
-        self._index_all()
+
+    def drop_source(self, name: str) -> None:
+        self.read(name, Reading(()))
+        del self.sources[name]
 
     def shift(self, seconds: float) -> None:
         """The clock has been set, and each stored request keeps the time that it had left."""
         before = self._clock.time() - seconds
         for request in [each for each in self._stored.values() if before < _end(each) < inf]:
             self.put(replace(request, expires=_end(request) + seconds))
-        self._index_all()
+        for pair in [*self._expired, *(pair for source in self.sources.values() for pair in source.by_pair)]:
+            self._index(*pair)  # With the clock set back, what seemed to have run out is in force again.
 
     def expire(self, now: float) -> float:
         """End what has run out. Returns when the next request may."""
@@ -148,12 +154,6 @@ class Demand:
                 if not self.of(entry, client):
                     del seen[client]
                     self._journal.note("request_seen", f"{entry}/{client}", None)
-
-    def _index_all(self) -> None:
-        pairs = [(entry, client) for entry, clients in self._in_force.items() for client in clients]
-        read = (pair for source in self.sources.values() for pair in source.by_pair)
-        for pair in dict.fromkeys([*self._stored, *read, *pairs]):
-            self._index(*pair)
 
     def _index(self, entry: str, client: str) -> bool:
         """Bring the client's requests at the entry up to date. True if more than their expiry has changed."""

@@ -3,7 +3,7 @@
 import random
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 from math import inf
@@ -11,9 +11,11 @@ from math import inf
 import structlog
 
 from broker.config.effective import Config
+from broker.model import scopes
 from broker.model.health import health_key
 from broker.model.pilots import Ending, Outcome, Place, Seen, State
 from broker.model.records import BatchRecord, Pilot, Spend, Terms
+from broker.model.scopes import Scope
 from broker.model.text import brief
 from broker.policy.spending import charge, reservation, spent_before_hold
 from broker.state.batch_sizes import BatchSizes
@@ -40,7 +42,7 @@ class Ledger:
         self.clock = SteadyClock(clock, saved.notes.get("clock", {}).get("proven"))
         self.marks = Marks()
         self.journal = Journal(store, self.marks.mark_everything)
-        self.pilots = LivePilots(config, ())
+        self.pilots = LivePilots(config, saved.pilots)
         self.rates = Rates(config)
         self.budgets = Budgets(config, self.journal, saved)
         self.health = SiteHealth(config, self.journal, self.marks, saved, rng)
@@ -61,7 +63,7 @@ class Ledger:
         self._last_id: int = saved.notes.get("counter", {}).get("pilot", 0)
         self._epoch = saved.epoch
         self._restore(saved)
-        self._configure(config, saved.pilots)
+        self.reconfigure(config)
         self._rewind(clock.time())
         self.journal.note("clock", "proven", self.clock.proven_for_successor())
 
@@ -128,24 +130,48 @@ class Ledger:
             self.marks.mark_everything()
 
     def reconfigure(self, config: Config) -> None:
-        self._configure(config, sorted(self.pilots.by_id.values(), key=lambda pilot: pilot.since))
-
-    def _configure(self, config: Config, pilots: list[Pilot]) -> None:
-        self.config = config
+        old, self.config = self.config, config
         self._places.clear()
-        for pilot in pilots if config.renames else ():
-            pilot.place = self._place(pilot.place)
         self.journal.changes.renames |= config.renames
-        self.pilots = LivePilots(config, pilots)
-        self.rates = self.rates.reconfigured(config)
+        # Only these entries' pilots count in other scopes than before.
+        moved = {
+            name for name in {*old.entries, *config.entries} if _groups(old, name) != _groups(config, name)
+        }
+        for former in config.renames.keys() & self.pilots.entries():
+            moved.update((former, config.renames[former]))
+        self.pilots.reconfigure(config, moved)
+        self.rates.reconfigure(config, moved | config.renames.keys())
         for part in (self.budgets, self.health, self.controls, self.demand):
             part.reconfigure(config)
         for name in config.backends:
             self.tracker(name)
-        for entry in self.pilots.entries():
+        for entry in self.pilots.entries() if config.budgets else ():
             for place in self.pilots.places(entry):
                 self.budgets.check_billing(place)
         self.marks.mark_everything()
+
+    def clients_at(self, entry: str) -> list[str]:
+        """Those with a request or pilots at the entry."""
+        return list({**self.demand.by_entry().get(entry, {}), **self.pilots.clients(entry)})
+
+    def scopes_at(self, name: str, clients: Collection[str] | None = None) -> Collection[Scope]:
+        """Every scope that the entry's pilots count in, its own first. With `clients`, only theirs."""
+        entry, by_client = self.config.entries.get(name), self.pilots.clients(name)
+        if clients is None:
+            clients = [*sorted(self.clients_at(name)), *(entry.limits_by_client if entry else ())]
+        subs = entry.sub_entries.values() if entry else ()
+        places = [place for client in clients for place in by_client.get(client, ())]
+        found = [
+            scopes.entry(name),
+            *(scopes.sub_entry(name, sub.name) for sub in subs),
+            *(scopes.sub_entry(name, place.sub_entry) for place in places),
+            *(scopes.entry_client(name, client) for client in clients),
+            *map(scopes.client, clients),
+            *(scopes.group(group) for sub in subs for group in sub.groups),
+            *(scopes.backend(backend) for sub in subs for backend in sub.backends),
+            *(scopes.backend(place.backend) for place in places),
+        ]
+        return dict.fromkeys(found)
 
     def tracker(self, backend: str) -> Tracker:
         if backend not in self.trackers:
@@ -415,3 +441,8 @@ class Ledger:
             if pilot.batch:
                 self.finished_batches[pilot.place.backend].append(pilot.batch)
                 self.journal.note("spent", pilot.batch, pilot.place.backend)
+
+
+def _groups(config: Config, entry: str) -> dict[str, tuple[str, ...]]:
+    subs = config.entries[entry].sub_entries.values() if entry in config.entries else ()
+    return {sub.name: sub.groups for sub in subs} if any(sub.groups for sub in subs) else {}

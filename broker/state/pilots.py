@@ -33,6 +33,19 @@ class LivePilots:
         for pilot in pilots:
             self.add(pilot)
 
+    def reconfigure(self, config: Config, entries: Iterable[str]) -> None:
+        """Count the pilots of these entries anew, under their present names and groups."""
+        places = [place for entry in entries for place in self.places(entry)]
+        pilots = [pilot for place in places for state in State for pilot in self.at(place, state)]
+        for pilot in pilots:
+            self.discard(pilot)
+        if pilots:
+            self._add_up()
+        self._config = config
+        for pilot in sorted(pilots, key=lambda pilot: pilot.since):
+            pilot.place = config.renamed(pilot.place)
+            self.add(pilot)
+
     def add(self, pilot: Pilot) -> None:
         place = pilot.place
         self.by_id[pilot.id] = pilot

@@ -6,7 +6,7 @@ in doubt. It counts through all of that time, and for a whole window after it.
 
 from bisect import bisect_right
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -32,13 +32,16 @@ class Rates:
         self._settled: deque[tuple[float, Place, int]] = deque()
         self._settled_in: dict[Scope, deque[_Settled]] = defaultdict(deque)
 
-    def reconfigured(self, config: Config) -> "Rates":
-        rates = Rates(config)
-        for at, place, count in self._settled:
-            rates.add(at, config.renamed(place), count)
-        for batch, (place, count) in self._under_way.items():
-            rates.begin(batch, config.renamed(place), count)
-        return rates
+    def reconfigure(self, config: Config, entries: Container[str]) -> None:
+        """`entries` are those whose name or groups have changed."""
+        under_way = dict(self._under_way)
+        for batch in under_way:
+            self.end(batch, None)
+        self._config = config
+        for batch, (place, count) in under_way.items():
+            self.begin(batch, config.renamed(place), count)
+        if any(place.entry in entries for _, place, _ in self._settled):
+            self.add_past(())
 
     def begin(self, batch: str, place: Place, count: int) -> None:
         self._under_way[batch] = (place, count)
@@ -63,12 +66,12 @@ class Rates:
                 self._settled_in[scope].popleft()
 
     def add_past(self, batches: Iterable[tuple[float, Place, int]]) -> None:
-        """Batches that may be older than those already counted."""
+        """Count all batches anew, with these, which may be older than the others."""
         settled = sorted([*self._settled, *batches])
         self._settled.clear()
         self._settled_in.clear()
         for at, place, count in settled:
-            self.add(at, place, count)
+            self.add(at, self._config.renamed(place), count)
 
     def use(self, scope: Scope, window: float, limit: int, now: float) -> tuple[int, float]:
         """The pilots in the window, and the seconds until one more fits once the window is full."""

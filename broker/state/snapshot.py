@@ -1,6 +1,6 @@
 """Copies the ledger's facts into a snapshot for the planner. It decides nothing and changes nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from broker.model import scopes
 from broker.model.controls import Closure
@@ -42,8 +42,7 @@ class SnapshotBuilder:
     def add(self, name: str, excess_since: ExcessSince) -> EntryState:
         """The whole entry, with the pilots that upkeep has to review."""
         ledger = self._ledger
-        clients = [*ledger.demand.by_entry().get(name, ()), *ledger.pilots.clients(name)]
-        entry = self._entry(name, dict.fromkeys(clients))
+        entry = self._entry(name, ledger.clients_at(name))
         clients_with_pilots = []
         for client in entry.clients:
             states = sorted(upkeep.states_to_review(self._config, self._closures, name, client, self._now))
@@ -52,7 +51,7 @@ class SnapshotBuilder:
         self._entries.append(entry._replace(clients=clients_with_pilots, excess_since=excess_since))
         return self._entries[-1]
 
-    def add_counts(self, name: str, clients: Iterable[str]) -> "SnapshotBuilder":
+    def add_counts(self, name: str, clients: Collection[str]) -> "SnapshotBuilder":
         """Only these clients of the entry, and no single pilots."""
         self._entries.append(self._entry(name, clients))
         return self
@@ -83,18 +82,11 @@ class SnapshotBuilder:
             ledger.journal.error,
         )
 
-    def _entry(self, name: str, clients: Iterable[str]) -> EntryState:
+    def _entry(self, name: str, clients: Collection[str]) -> EntryState:
         entry, pilots = self._config.entries.get(name), self._ledger.pilots
         subs = entry.sub_entries if entry else {}
         states = [self._client(name, client, subs) for client in clients]
-        within = {scopes.entry(name)}
-        for sub in subs.values():
-            within.update([scopes.sub_entry(name, sub.name), *map(scopes.group, sub.groups)])
-            within.update(map(scopes.backend, sub.backends))
-        for client in states:
-            within.update((scopes.entry_client(name, client.name), scopes.client(client.name)))
-            for each in client.places:
-                within.update(self._config.scopes_of(each.place))
+        within = set(self._ledger.scopes_at(name, clients))
         for scope in within - self._scopes:
             if quotas := self._reader.binding(scope):
                 self._quotas[scope] = quotas

@@ -76,7 +76,7 @@ class EntryPicture:
         self._enabled = {sub.name: sub for sub in subs if sub.enabled}
         self.requests = dict(ledger.demand.by_entry().get(name, {}))  # By client.
         self.requested = sum(each.idle for own in self.requests.values() for each in own)
-        self.clients = sorted({*ledger.pilots.clients(name), *self.requests})
+        self.clients = sorted(ledger.clients_at(name))
         self.decisions = engine.decisions.get(name, ())
         self.backed_off = list(self._backed_off())
         self.stalled = {  # Idle pilots, where none has started lately.

@@ -102,3 +102,17 @@ async def test_a_back_end_that_is_reached_in_a_new_way_after_a_restart_must_know
     await rig.wait(60)
     assert (len(rig.jobs()), rig.counts().total) == (2, 2)
     assert ("now names another queue" in str(rig.engine.runners["two"].error)) == (queue == "another")
+
+
+@pytest.mark.parametrize("key", ["max_total", "max_per_hour"])
+@simulated
+async def test_an_entry_takes_its_pilots_along_into_a_group_and_out_again(rig, key):
+    def text(groups):
+        return f'[groups.g]\nlimits.{key} = 5\n[entries.f]\ngroups = ["g"]\n[entries.e]\ngroups = {groups}'
+
+    await rig.start(text([]))
+    await rig.ask(4)
+    for groups, allowed in (["g"], 1), ([], 5):
+        await rig.engine.reload(rig.load(text(groups)))
+        await rig.ask(9, "f")
+        assert rig.spread("entry") == {"e": 4, "f": allowed}

@@ -4,9 +4,7 @@ import subprocess
 import sys
 
 from broker import parts
-from broker.backends.protocol import Logs
 from broker.model.pilots import Place
-from tests.glideinwms.test_output import packed
 
 CONFIG = """
 broker.name = "site-a"
@@ -22,12 +20,10 @@ USE_EVERY_PART = """
 import sys
 import broker.daemon.main
 from broker import parts
-from broker.backends.protocol import Logs
 from broker.model.pilots import Place
 
 config, place = parts.load_config(sys.argv[1]), Place("here", "north", "default", "astro")
 assert not parts.make_batch(config, place, 1, "1" * 16).tags
-parts.read_output(config, place, Logs())
 print(*(name for name in sys.modules if name.startswith("broker.glideinwms")))
 """
 
@@ -37,11 +33,8 @@ def test_a_configuration_without_glideinwms_imports_none_of_that_package(tmp_pat
     assert subprocess.check_output([sys.executable, "-c", USE_EVERY_PART, path], text=True) == "\n"
 
 
-def test_with_glideinwms_every_pilot_has_its_tags_and_logs_are_unpacked_even_for_a_deleted_entry(tmp_path):
+def test_with_glideinwms_every_pilot_has_its_tags(tmp_path):
     (path := tmp_path / "broker.toml").write_text(CONFIG + "[glideinwms]\n")
-    config, logs = parts.load_config(path), Logs("", packed("MasterLog", b"up\n"))
+    config = parts.load_config(path)
     batch = parts.make_batch(config, Place("here", "north", "default", "astro"), 1, "1" * 16)
     assert batch.tags["GlideinName"] == "gfactory_instance"
-    for entry in ("north", "deleted"):
-        place = Place("here", entry, "default", "astro")
-        assert parts.read_output(config, place, logs).stderr == "MasterLog\nup\n"

@@ -64,7 +64,6 @@ def test_a_probe_follows_one_pilot_at_each_sub_entry_of_a_closed_entry_and_keeps
     (scratch / "out").write_text(f"{MARKUP}\n")
     (scratch / "err").write_text(f"begin-base64 644 -\n{packed}\n====\n")
     config = small(slots=2, script=f"cat {scratch}/out; cat {scratch}/err >&2", broker=BRISK)
-    config["glideinwms"] = {}
     north = config["entries"]["north"]
     north["enabled"] = False
     north["sub_entries"]["b"] = {"pilot": {"arguments": ["-c", "echo no CVMFS >&2; exit 3"]}}

@@ -14,7 +14,6 @@ from broker.engine.commands.errors import Unavailable, needing_store
 from broker.engine.commands.tokens import Caller, Role
 from broker.engine.engine import Engine
 from broker.model.records import AuditRecord
-from broker.model.scopes import Scope
 from broker.store.database import StoreError
 
 T = TypeVar("T")
@@ -67,9 +66,6 @@ class Commands:
             for record in records:  # They will be written once the database is back, so contradict them.
                 self._audit.add(replace(record, detail={"error": text}, allowed=False), limited=False)
             raise Unavailable(text)
-
-    def _act_on(self, changed: Iterable[Scope]) -> None:
-        self.engine.list_soon(changed)
 
     async def _store(self) -> None:
         if failure := await self._failure_to_store():

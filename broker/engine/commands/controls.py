@@ -217,8 +217,8 @@ class ControlCommands(Commands):
         put: Sequence[Control] = (),
         drop: Sequence[Control] = (),
     ) -> Change:
-        """Nothing awaits until the whole change is made and recorded, so no plan sees a part of it."""
-        removes, spared = count_drained(self._ledger, put)
+        removes, spared = await self._drained(put)
+        # Nothing awaits until the whole change is made and recorded, so no plan sees a part of it.
         controls = self._ledger.controls.draft() if how.dry_run else self._ledger.controls
         for control in drop:
             controls.drop(control)
@@ -228,7 +228,7 @@ class ControlCommands(Commands):
             details = _audit_details(put, drop)
             for scope, detail in details.items():
                 self._record(caller, action, scope, detail | {"reason": reason})
-            self._act_on(details)
+            self.engine.list_soon(details)
 
         warnings = list(self._unknown_clients(selected))
         if spared:
@@ -251,6 +251,13 @@ class ControlCommands(Commands):
         if not how.dry_run:
             await self._store()
         return reply
+
+    async def _drained(self, put: Sequence[Control]) -> tuple[int, int]:
+        closures = (each for each in put if isinstance(each, stored.Closure))
+        drains = {each.scope: each for each in closures if each.kind is ClosureKind.DRAIN}
+        entries = cooperatively(await entries_in(self.engine, drains) if drains else ())
+        counts = [count_drained(self._ledger, drains, entry) async for entry in entries]
+        return sum(removes for removes, _ in counts), sum(spared for _, spared in counts)
 
     async def _related(self, selected: list[Scope] | None) -> Collection[Scope]:
         """The selected scopes, and all scopes of their entries. None selects every scope in use."""

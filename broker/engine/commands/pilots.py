@@ -20,7 +20,7 @@ from broker.engine.commands.tokens import Caller, Role
 from broker.engine.upkeep import check_releases
 from broker.model import records, scopes
 from broker.model.messages import WITHHELD
-from broker.model.pilots import Outcome, PilotRef, Place, State
+from broker.model.pilots import Outcome, PilotRef, State
 from broker.model.scopes import Scope
 from broker.store import queries
 
@@ -168,8 +168,7 @@ class PilotCommands(Commands):
             logs = await runner.backend.logs(PilotRef(found.job_id, found.batch, found.submitted))
         except BackendError as error:
             raise errors.BackendFailed(f"the back end {found.backend} failed: {error}") from None
-        place = Place(found.backend, found.entry, found.sub_entry, found.client)
-        return Logs.model_validate(await asyncio.to_thread(engine.read_output, engine.config, place, logs))
+        return Logs.model_validate(await asyncio.to_thread(engine.read_output, logs))
 
     async def remove(self, caller: Caller, which: Choice, how: Removal) -> Action:
         """Remove the pilots that pass a filter. They count until their queue no longer lists them."""
@@ -211,7 +210,7 @@ class PilotCommands(Commands):
         )
 
     async def _after_acting(self, pilots: Iterable[records.Pilot]) -> None:
-        self._act_on({scopes.backend(pilot.place.backend) for pilot in pilots})
+        self.engine.list_soon({scopes.backend(pilot.place.backend) for pilot in pilots})
         await self._store()
 
     async def _filter(self, given: Filter) -> queries.PilotFilter:

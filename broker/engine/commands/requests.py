@@ -82,7 +82,7 @@ class RequestCommands(Commands):
         if request := self._stored(entry, client):
             self._ledger.demand.delete(entry, client)
             self._record(caller, "delete request", scope := scopes.entry_client(entry, client), {})
-            self._act_on([scope])
+            self.engine.list_soon([scope])
             await self._store()
         elif entry not in config.entries:
             raise unknown("entry", entry, config.entries)
@@ -111,7 +111,7 @@ class RequestCommands(Commands):
         # Clients renew all their requests every few minutes. That is not audited, and causes no listing.
         if changed := [request for request in requests if demand.put(request)]:
             self._record_requests(caller, changed)
-            self._act_on([scopes.entry_client(each.entry, each.client) for each in changed])
+            self.engine.list_soon([scopes.entry_client(each.entry, each.client) for each in changed])
         await self._store()
 
     def _record_requests(self, caller: Caller, changed: Sequence[stored.Request]) -> None:

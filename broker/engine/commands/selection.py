@@ -66,7 +66,7 @@ def existing(engine: Engine, text: str) -> Scope:
     if in_use or engine.config.limits_of(scope) is not None:
         return scope
     entry = scope.entry and closest(scope.entry, entry_names(engine), cutoff=0)
-    similar = scopes_at(engine, entry) if entry else shared_scopes(engine)
+    similar = engine.ledger.scopes_at(entry) if entry else shared_scopes(engine)
     raise unknown("scope", scope, (each for each in similar if each.count("/") == scope.count("/")))
 
 
@@ -85,12 +85,6 @@ def entry_names(engine: Engine) -> list[str]:
     return list(dict.fromkeys([*engine.config.entries, *engine.ledger.pilots.entries()]))
 
 
-def clients_at(engine: Engine, entry: str) -> list[str]:
-    """The clients that have a request or pilots at the entry."""
-    with_pilots = {place.client for place in engine.ledger.pilots.places(entry)}
-    return sorted(with_pilots.union(engine.ledger.demand.by_entry().get(entry, ())))
-
-
 def shared_scopes(engine: Engine) -> list[Scope]:
     """The file's clients, groups and back ends."""
     config = engine.config
@@ -101,35 +95,17 @@ def shared_scopes(engine: Engine) -> list[Scope]:
     ]
 
 
-def scopes_at(engine: Engine, name: str) -> Collection[Scope]:
-    """Every scope that some pilot of the entry counts in, the entry's own scope first."""
-    entry, places = engine.config.entries.get(name), engine.ledger.pilots.places(name)
-    subs = entry.sub_entries.values() if entry else ()
-    clients = [*clients_at(engine, name), *(entry.limits_by_client if entry else ())]
-    found = [
-        scopes.entry(name),
-        *(scopes.sub_entry(name, sub.name) for sub in subs),
-        *(scopes.sub_entry(name, place.sub_entry) for place in places),
-        *(scopes.entry_client(name, client) for client in clients),
-        *map(scopes.client, clients),
-        *(scopes.group(group) for sub in subs for group in sub.groups),
-        *(scopes.backend(backend) for sub in subs for backend in sub.backends),
-        *(scopes.backend(place.backend) for place in places),
-    ]
-    return dict.fromkeys(found)
-
-
 async def entries_in(engine: Engine, selected: Collection[Scope] | None) -> dict[str, Collection[Scope]]:
     """The entries that the selected scopes affect, each with its `scopes_at`. None selects all."""
     named = {scope.entry for scope in selected or () if scope.entry}
     shared = {scope for scope in selected or () if not scope.entry}
     if len(named) == 1 and not shared:
-        return {name: scopes_at(engine, name) for name in named if is_entry(engine, name)}
+        return {name: engine.ledger.scopes_at(name) for name in named if is_entry(engine, name)}
     found = {}
     async for name in cooperatively(entry_names(engine)):
         if selected is None or name in named:
-            found[name] = scopes_at(engine, name)
-        elif shared and not shared.isdisjoint(own := scopes_at(engine, name)):
+            found[name] = engine.ledger.scopes_at(name)
+        elif shared and not shared.isdisjoint(own := engine.ledger.scopes_at(name)):
             found[name] = own
     return found
 
