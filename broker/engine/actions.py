@@ -3,14 +3,14 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import replace
 
 from broker.backends.protocol import BackendError
-from broker.config.effective import Entry, SubEntry
+from broker.config.effective import Entry
 from broker.engine.credentials import files_of_entries
 from broker.engine.engine import Engine
 from broker.engine.runner import Runner
 from broker.model.decisions import Decision
+from broker.model.pilots import Place
 from broker.model.records import Pilot
 from broker.policy.planner import plan_probe
 from broker.policy.upkeep import may_be_running
@@ -63,22 +63,20 @@ async def release(engine: Engine, pilots: Iterable[Pilot], why: str) -> dict[str
 async def probe(engine: Engine, entry: Entry, client: str) -> dict[str, Pilot | str]:
     """Send one pilot to each sub-entry, within the limits. Returns it, or why there is none."""
     await engine.credentials.read(files_of_entries([entry], disabled_too=True))
-    return {name: await _probe(engine, entry, sub, client) for name, sub in entry.sub_entries.items()}
+    return {name: await _probe(engine, Place("", entry.name, name, client)) for name in entry.sub_entries}
 
 
-async def _probe(engine: Engine, entry: Entry, sub: SubEntry, client: str) -> Pilot | str:
-    def decide(backends: Sequence[str]) -> Decision:
+async def _probe(engine: Engine, place: Place) -> Pilot | str:
+    def decide(backend: str | None) -> Decision:
         engine.ledger.expire()
-        return plan_probe(
-            client_snapshot(engine.ledger, entry.name, client), replace(sub, backends=tuple(backends))
-        )
+        return plan_probe(client_snapshot(engine.ledger, place.entry, place.client), place.sub_entry, backend)
 
-    if not (decision := decide(sub.backends)).submit:
+    if not (decision := decide(None)).submit:
         return decision.reason.text
     runner = engine.runners[next(iter(decision.placements)).backend]
     async with runner.submitting:
         # Room may have gone while the back end was busy.
-        if not (decision := decide([runner.name])).submit:
+        if not (decision := decide(runner.name)).submit:
             return decision.reason.text
         sent = await runner.send(next(iter(decision.placements)), 1, probe=True)
     runner.list_soon()

@@ -86,7 +86,12 @@ class Engine:
         """Until cancelled. A fault of the broker's own ends it: a restart is safer than going on."""
         try:
             await self.credentials.read(self.credentials.in_file)
-            for work in (self._keep_expiring, self.credentials.keep_reading, self.planner.keep_planning):
+            for work in (
+                self._keep_expiring,
+                self.credentials.keep_reading,
+                self.credentials.keep_retrying,
+                self.planner.keep_planning,
+            ):
                 self._spawn(self, work())
             for runner in self.runners.values():
                 self._start(runner)
@@ -109,14 +114,13 @@ class Engine:
             await self.ledger.journal.flush()
 
     def list_soon(self, changed: Collection[Scope] | None = None) -> None:
-        """After a command: have the back ends of these scopes listed, or all, and the credentials read."""
+        """After a command: have the back ends of these scopes listed, or all."""
         affected = set(changed or ())
         for entry in self.planner.entries_in(affected):
             affected.update(self.ledger.scopes_at(entry))
         for name, runner in self.runners.items():
             if changed is None or scopes.backend(name) in affected:
                 runner.list_soon()
-        self.credentials.soon.set()
 
     def set_unstopped_leaders(self, unstopped: Container[int]) -> None:
         """Record which former leaders may still submit."""
@@ -203,6 +207,8 @@ class Engine:
         return SourceReader(source, self.ledger, self.credentials, self.shadow)
 
     def _start(self, part: Runner | SourceReader) -> None:
+        if part in self._tasks:  # A reload has come before the start.
+            return
         if isinstance(part, SourceReader):
             self._spawn(part, part.keep_reading())
             return

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Sequence
 from math import inf
 
@@ -16,6 +16,7 @@ from broker.model.scopes import Scope
 from broker.policy.plan import EntryPlan, Plan
 from broker.policy.planner import admit, plan
 from broker.policy.snapshot import Snapshot
+from broker.policy.upkeep import EntryUpkeep
 from broker.state.clock import wait_for
 from broker.state.controls import Controls
 from broker.state.ledger import Ledger
@@ -73,6 +74,7 @@ class Planner:
         self._shared = SharedQuotas()
         self._shared_scopes: dict[str, frozenset[Scope]] = {}  # By entry.
         self._until = inf  # When the first plan may run out.
+        self._sent: Counter[Place] = Counter()  # Since the latest update began.
         self._updating = asyncio.Lock()
 
     async def keep_planning(self) -> None:
@@ -88,14 +90,15 @@ class Planner:
             ledger.expire()
             entries = self.entries_in(None if marks.everything else marks.scopes)
             entries.update(place.entry for place in marks.places)
-            counted = {scope for place in marks.places for scope in ledger.config.scopes_of(place)}
+            recounted = {scope for place in marks.places for scope in ledger.config.scopes_of(place)}
             marks.clear()
+            self._sent.clear()
             if self._until <= now:
                 entries.update(name for name, each in self.plans.items() if each.until <= now)
                 self._until = min(
                     (each.until for each in self.plans.values() if each.until > now), default=inf
                 )
-            if entries and (made := await self._plan(entries, counted, ledger.controls, self._rng)):
+            if entries and (made := await self._plan(entries, recounted, ledger.controls, self._rng)):
                 await self._adopt(*made)
 
     def next_batch(self, backend: str, most: int) -> tuple[Place, int] | None:
@@ -105,22 +108,26 @@ class Planner:
             return None
         ledger.expire()
         place, count = planned
+        snapshot = client_snapshot(ledger, place.entry, place.client)
         size = min(count, ledger.batch_sizes.most(place, most))
-        admitted = admit(client_snapshot(ledger, place.entry, place.client), place, size)
+        admitted = admit(snapshot, self.plans.get(place.entry, _NO_PLAN), place, size)
+        self._sent[place] += admitted
         if admitted < size:
             ledger.marks.mark_pilots(place)
         elif size < count:
             batches.add(place, count - size)
         return (place, admitted) if admitted else None
 
-    def upkeep_at(self, backend: str) -> list[str]:
-        """The entries that have removals or releases due, and pilots that may be at the back end."""
-        scope = scopes.backend(backend)
-        return [
-            name
-            for name, each in self.plans.items()
-            if each.upkeep_due and scope in self._shared_scopes[name]
-        ]
+    async def upkeep_at(self, backend: str) -> list[EntryPlan]:
+        """Where upkeep is due for entries at the back end, it is decided again by the ledger as it is now."""
+        scope, found, size = scopes.backend(backend), [], 0
+        for name, old in [each for each in self.plans.items() if each[1].upkeep_due]:
+            if scope in self._shared_scopes.get(name, ()):
+                builder = SnapshotBuilder(self._ledger)
+                entry = builder.add(name, old.excess_since)
+                found.append(EntryUpkeep(builder.build(), entry).plan())
+                size = await _yield_each_slice(size, len(entry.clients))
+        return found
 
     async def preview(
         self, controls: Controls, changed: Collection[Scope]
@@ -144,16 +151,16 @@ class Planner:
         return entries
 
     async def _plan(
-        self, entries: set[str], counted: set[Scope], controls: Controls, rng: random.Random
+        self, entries: set[str], recounted: set[Scope], controls: Controls, rng: random.Random
     ) -> tuple[Snapshot, Plan] | None:
         """Plan these entries and all that compete with them. None if a reload has overtaken the work."""
         config = self._ledger.config
-        entries = self._with_competitors(entries, counted, controls)
+        entries = self._with_competitors(entries, recounted, controls)
         while True:
             builder, size = SnapshotBuilder(self._ledger, controls), 0
             for name in sorted(entries):
                 clients = len(builder.add(name, self.plans.get(name, _NO_PLAN).excess_since).clients)
-                size = await _count_work(size, clients)
+                size = await _yield_each_slice(size, clients)
                 if self._ledger.config is not config:
                     return None
             snapshot = builder.build()
@@ -165,13 +172,13 @@ class Planner:
                 return snapshot, made
             entries = self._with_competitors(entries | more, set(), controls)
 
-    def _with_competitors(self, entries: set[str], counted: set[Scope], controls: Controls) -> set[str]:
-        """As far as the last plans tell. `counted` are further scopes whose counts have changed."""
-        reader, unread, added = Quotas(self._ledger, controls), self._shared.scopes(), entries
-        while added and unread:
-            touched = unread & counted.union(*(self._shared_scopes.get(name, ()) for name in added))
-            unread -= touched
-            quotas = (quota for scope in touched for quota in reader.binding(scope))
+    def _with_competitors(self, entries: set[str], recounted: set[Scope], controls: Controls) -> set[str]:
+        """As far as the last plans tell. `recounted` are further scopes whose counts have changed."""
+        reader, unchecked, added = Quotas(self._ledger, controls), self._shared.scopes(), entries
+        while added and unchecked:
+            touched = unchecked & recounted.union(*(self._shared_scopes.get(name, ()) for name in added))
+            unchecked -= touched
+            quotas = (quota for scope in touched for quota in reader.for_planning(scope))
             added = self._shared.competitors(quotas, {}) - entries
             entries = entries | added
         return entries
@@ -187,7 +194,11 @@ class Planner:
                 self.decisions[name] = new.decisions
             if not state.clients:
                 del self.plans[name], self._shared_scopes[name]
-            placements = [each for decision in new.decisions for each in decision.placements.items()]
+            # The old plan's batches went on while this one was made.
+            planned = (each for decision in new.decisions for each in decision.placements.items())
+            placements = [
+                (place, count - self._sent[place]) for place, count in planned if count > self._sent[place]
+            ]
             self._rng.shuffle(placements)  # A plan can be replaced midway, so no client may always come last.
             for backend in {*self.batches, *(place.backend for place, _ in placements)}:
                 self.batches[backend].replace(
@@ -196,13 +207,13 @@ class Planner:
             if new.until < self._until:
                 self._until = max(new.until, self._ledger.clock.time() + _SHORTEST_PAUSE)
                 self._ledger.marks.changed.set()
-            size = await _count_work(size, len(state.clients))
+            size = await _yield_each_slice(size, len(state.clients))
 
 
 _NO_PLAN = EntryPlan()
 
 
-async def _count_work(done: int, more: int) -> int:
+async def _yield_each_slice(done: int, more: int) -> int:
     """Adds up the work, and lets other tasks run after each slice of it."""
     if (done + more) // _SLICE > done // _SLICE:
         await asyncio.sleep(0)

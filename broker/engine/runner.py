@@ -13,8 +13,7 @@ import structlog
 from broker.backends.protocol import Backend, BackendError, Batch
 from broker.engine.parts import Parts
 from broker.engine.planning import Planner
-from broker.engine.upkeep import Upkeep
-from broker.model import scopes
+from broker.engine.upkeep import UpkeepRunner
 from broker.model.pilots import Ending, PilotRef, Place
 from broker.model.records import BatchRecord, Pilot
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
@@ -37,7 +36,7 @@ class Runner:
     ) -> None:
         self.backend = backend
         self.name = backend.name
-        self.upkeep = Upkeep(backend, ledger, self._new_batch_id, self.list_soon)
+        self.upkeep = UpkeepRunner(backend, ledger, self._new_batch_id, self.list_soon)
         self.error: str | None = None
         self.cycles = 0
         self.cycle_seconds: float | None = None
@@ -92,8 +91,6 @@ class Runner:
         tracker.listed(queue_of(self.backend), began)
         ledger.health.credit_running(ledger.clock.time())
         ledger.log_summary()
-        for entry in self._planner.upkeep_at(self.name):
-            ledger.marks.mark(scopes.entry(entry))
         with suppress(StoreError):
             await ledger.journal.flush()
         await self._planner.update()
@@ -129,9 +126,7 @@ class Runner:
 
     async def _do_upkeep(self) -> None:
         try:
-            await self.upkeep.carry_out(
-                self._planner.plans[name] for name in self._planner.upkeep_at(self.name)
-            )
+            await self.upkeep.carry_out(await self._planner.upkeep_at(self.name))
         except Exception as error:
             unexpected = not isinstance(error, BackendError)
             log.warning("upkeep failed", backend=self.name, error=_describe(error), exc_info=unexpected)
@@ -171,15 +166,12 @@ class Runner:
             result = await self._call(batch)
         except StoreError as error:
             result = Refused(str(error))
-            ledger.marks.mark_pilots(place)
             return result.reason
         finally:
             self._tracker.finish(call, result)
 
         if isinstance(result, Refused):
             ledger.refused(place, count, result.reason, retry_smaller=count > 1)
-            if count > 1:
-                self._planner.batches[self.name].add(place, count)
             return result.reason
         facts = {"entry": place.entry, "sub_entry": place.sub_entry, "client": place.client, "count": count}
         if isinstance(result, InDoubt):

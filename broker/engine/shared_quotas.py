@@ -2,7 +2,7 @@
 
 An entry's plan depends on other entries only through the quotas of clients, groups and back ends. Such a
 quota is tight if all its users' claims together could fill it. One that is not tight affects no plan. One
-that is tight binds its users together when it has changed, and while any of them can take from it.
+that is tight is contested when it has changed, and while any of its users can take from it.
 """
 
 from collections import defaultdict
@@ -22,7 +22,7 @@ class SharedQuotas:
         return {scope for scope, _, _ in self._claims}
 
     def competitors(self, quotas: Iterable[Quota], new: Plan) -> set[str]:
-        """The users of those of these quotas that bind their users together, given `new` plans for some."""
+        """The entries that use a contested one of these quotas. `new` has plans that are not yet recorded."""
         new_claims: dict[QuotaId, dict[str, Claim]] = defaultdict(dict)
         for entry, plan in new.items():
             for key, claim in plan.claims.items():
@@ -33,7 +33,7 @@ class SharedQuotas:
                 # An entry's old claim is left in where it has no new one, which errs toward planning more.
                 both = claims.values(), (claims | new_claims[quota.id]).values()
                 changed = (old.limit, old.used, old.note) != (quota.limit, quota.used, quota.note)
-                if any(_binds(each, min(old.free, quota.free), changed) for each in both):
+                if any(_is_contested(each, min(old.free, quota.free), changed) for each in both):
                     found.update(claims)
         return found
 
@@ -49,6 +49,7 @@ class SharedQuotas:
             self._quotas[key] = next(quota for quota in quotas[key[0]] if quota.id == key)
 
 
-def _binds(claims: Iterable[Claim], free: Amount, changed: bool) -> bool:
-    most, dearest = zip(*claims, strict=True)
-    return sum(most) + max(dearest) > free and (changed or any(most))
+def _is_contested(claims: Iterable[Claim], free: Amount, changed: bool) -> bool:
+    amounts, pilot_costs = zip(*claims, strict=True)
+    is_tight = sum(amounts) + max(pilot_costs) > free
+    return is_tight and (changed or any(amounts))

@@ -49,7 +49,7 @@ def count_drained(ledger: Ledger, drains: Mapping[Scope, Closure], entry: str) -
     return drained, spared
 
 
-class Upkeep:
+class UpkeepRunner:
     def __init__(
         self,
         backend: Backend[Any, Any],
@@ -65,29 +65,30 @@ class Upkeep:
     async def carry_out(self, plans: Iterable[EntryPlan]) -> None:
         """This back end's part of plans that were made after its listing. Raises BackendError."""
         ledger, name = self._ledger, self._backend.name
-        removals: dict[tuple[str, bool], list[Pilot]] = defaultdict(list)
+        removals: dict[tuple[str, bool], list[int]] = defaultdict(list)
         releases = []
         for plan in plans:
-            for number, (place, why, spare_started) in plan.removals.items():
-                removals[why, spare_started] += self._if_still_planned(number, place)
-            for number, place in plan.releases.items():
-                releases += self._if_still_planned(number, place)
-        for (why, spare_started), pilots in removals.items():
+            for number, (why, spare_started) in plan.removals.items():
+                removals[why, spare_started].append(number)
+            releases += plan.releases
+        for (why, spare_started), numbers in removals.items():
+            # A pilot may have joined its pool during an earlier call.
+            pilots = [
+                p
+                for p in self._live(numbers)
+                if not (spare_started and ledger.demand.has_joined(p.batch, p.job_id))
+            ]
             if pilots:
                 await self.remove(pilots, why, spare_started=spare_started)
         if releases:
-            await self.release(releases, "the fault may have passed")
+            await self.release(self._live(releases), "the fault may have passed")
         if finished := list(ledger.finished_batches[name]):
             await self._backend.clean_up(finished)
             ledger.cleaned_up(name, len(finished))
 
-    def _if_still_planned(self, number: int, place: Place) -> list[Pilot]:
-        """A request or a drain may have changed while a large plan was being made."""
-        ledger, marks = self._ledger, self._ledger.marks
-        if place.backend != self._backend.name or number not in ledger.pilots.by_id:
-            return []
-        is_stale = marks.everything or not marks.scopes.isdisjoint(ledger.config.scopes_of(place))
-        return [] if is_stale else [ledger.pilots.by_id[number]]
+    def _live(self, numbers: Iterable[int]) -> list[Pilot]:
+        pilots = filter(None, map(self._ledger.pilots.by_id.get, numbers))
+        return [pilot for pilot in pilots if pilot.place.backend == self._backend.name]
 
     async def remove(
         self, pilots: Sequence[Pilot], why: str, *, spare_started: bool, force: bool = False

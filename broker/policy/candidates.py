@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from broker.config.effective import SubEntry
 from broker.model import scopes
 from broker.model.decisions import Reason
 from broker.model.pilots import Place
@@ -45,33 +44,28 @@ class Candidates:
         self._planned: Counter[str] = Counter()
 
     def of_entry(
-        self, entry: str, client: ClientState, requests: Sequence[Request], wanted: int = 0
+        self,
+        entry: str,
+        client: ClientState,
+        requests: Sequence[Request],
+        wanted: int = 0,
+        probe: bool = False,
     ) -> list[Candidate]:
+        """Within each sub-entry, the best first."""
         if entry not in self._snapshot.config.entries:
             gone = Reason("disabled", scopes.entry(entry), f"the configuration has no entry {entry}")
             return [Candidate(Place("", entry, "", client.name), closed=gone)]
-        subs = self._snapshot.config.entries[entry].sub_entries.values()
-        share = -(-wanted // len(subs))
-        return [each for sub in subs for each in self.of_sub_entry(entry, sub, client, requests, share)]
-
-    def of_sub_entry(
-        self,
-        entry: str,
-        sub: SubEntry,
-        client: ClientState,
-        requests: Sequence[Request],
-        wanted: int,
-        probe: bool = False,
-    ) -> list[Candidate]:
-        """The best first."""
-        found = [
-            self.at(Place(name, entry, sub.name, client.name), client, requests, probe)
-            for name in sub.backends
-        ]
-        if len(found) > 1:
-            found.sort(key=self._order)
-        if not found[0].closed:
-            self._planned[found[0].place.backend] += wanted
+        subs, found = self._snapshot.config.entries[entry].sub_entries.values(), []
+        for sub in subs:
+            pool = [
+                self.at(Place(name, entry, sub.name, client.name), client, requests, probe)
+                for name in sub.backends
+            ]
+            if len(pool) > 1:
+                pool.sort(key=self._order)
+            if not pool[0].closed:
+                self._planned[pool[0].place.backend] += -(-wanted // len(subs))
+            found += pool
         return found
 
     def at(

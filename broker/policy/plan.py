@@ -1,6 +1,6 @@
 """What the planner decides."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
@@ -8,17 +8,17 @@ from typing import NamedTuple
 from broker.model.decisions import Decision
 from broker.model.pilots import Place
 from broker.policy.quota import Amount, QuotaId
+from broker.policy.stalls import Stalls
 
 
 class Claim(NamedTuple):
     """An entry's demand on a quota that it shares with other entries."""
 
-    most: Amount  # It could take no more than this.
-    dearest: Amount  # The cost of one pilot.
+    amount: Amount  # The most that it could take.
+    pilot_cost: Amount  # Of its most expensive pilot.
 
 
 class PlannedRemoval(NamedTuple):
-    place: Place
     why: str
     spare_started: bool
 
@@ -29,13 +29,13 @@ class EntryPlan:
 
     decisions: list[Decision] = field(default_factory=list)
     removals: dict[int, PlannedRemoval] = field(default_factory=dict)  # By pilot id.
-    releases: dict[int, Place] = field(default_factory=dict)  # By pilot id.
-    upkeep_due: bool = False  # Also where it is prevented for now, so each listing calls for a new plan.
-    stalled: dict[str, Mapping[str, int]] = field(
-        default_factory=dict
-    )  # Idle pilots, by client and sub-entry.
+    releases: list[int] = field(default_factory=list)
+    upkeep_due: bool = False  # A removal or release is due, even if something prevents it for now.
+    stalls: dict[str, Stalls] = field(default_factory=dict)  # By client.
     excess_since: dict[tuple[str, str | None], float] = field(default_factory=dict)
     claims: dict[QuotaId, Claim] = field(default_factory=dict)
+    impaired: Collection[str] = ()  # Sub-entries that leave their share of the entry's limit to the others.
+    avoided: Collection[Place] = ()  # A pool's back ends that were known to have refused.
     until: float = inf
 
     def expire_at(self, time: float) -> None:

@@ -1,6 +1,6 @@
 """The limits that an entry's `selection` derives for its sub-entries from the entry's own."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from broker.model import scopes
 from broker.model.scopes import Scope
@@ -9,8 +9,7 @@ from broker.policy.quota import Quota
 from broker.policy.snapshot import EntryState, Snapshot
 
 
-def derived_quotas(snapshot: Snapshot, state: EntryState, candidates: Iterable[Candidate]) -> list[Quota]:
-    """`candidates` are those of the clients that want pilots."""
+def derived_quotas(snapshot: Snapshot, state: EntryState, impaired: Collection[str]) -> list[Quota]:
     entry = snapshot.config.entries.get(state.name)
     if entry is None or len(entry.sub_entries) == 1:
         return []
@@ -25,7 +24,6 @@ def derived_quotas(snapshot: Snapshot, state: EntryState, candidates: Iterable[C
     elif idle is not None:
         note = "a derived limit: an even share of the entry's"
         limits = {name: _limit(snapshot, scope, "max_idle") for name, scope in own.items()}
-        impaired = _impaired(candidates)
         share = _even_share(idle, [limit for name, limit in limits.items() if name not in impaired])
         for name in (name for name, limit in limits.items() if limit is None):
             used = state.sub_entries[name].idle + snapshot.releasing.get(own[name], 0)
@@ -36,7 +34,7 @@ def derived_quotas(snapshot: Snapshot, state: EntryState, candidates: Iterable[C
     ]
 
 
-def _impaired(candidates: Iterable[Candidate]) -> set[str]:
+def find_impaired(candidates: Iterable[Candidate]) -> set[str]:
     """The sub-entries that some client cannot use fully. They leave their share to the others."""
     usable: dict[tuple[str, str], bool] = {}
     for each in candidates:

@@ -15,9 +15,12 @@ class Stalls(NamedTuple):
     until: float = inf  # When time alone may change the answer.
 
 
+_NONE = Stalls()
+
+
 def find_stalls(entry: Entry | None, client: ClientState, now: float) -> Stalls:
     if entry is None or (stall_after := entry.upkeep.stall_after) is None or not client.counts.idle:
-        return Stalls()
+        return _NONE
     lately = now - stall_after
     started = {name: health.last_start for name, health in client.health.items()}
     waits = [

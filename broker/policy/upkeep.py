@@ -13,6 +13,7 @@ from broker.model.units import format_duration
 from broker.policy import releases
 from broker.policy.plan import EntryPlan, PlannedRemoval
 from broker.policy.snapshot import ClientState, EntryState, PilotState, Snapshot
+from broker.policy.stalls import find_stalls
 
 Closures = Mapping[Scope, Sequence[Closure]]
 
@@ -53,22 +54,28 @@ def states_to_review(
 
 
 class EntryUpkeep:
-    """Adds one entry's removals and releases to its plan."""
+    """Begins one entry's plan, with its stalls, removals and releases."""
 
-    def __init__(self, snapshot: Snapshot, entry: EntryState, plan: EntryPlan) -> None:
+    def __init__(self, snapshot: Snapshot, entry: EntryState) -> None:
         self._snapshot = snapshot
         self._entry = entry
-        self._plan = plan
+        self._plan = EntryPlan(avoided=snapshot.avoided)
         self._settings = snapshot.config.upkeep_of(entry.name)
 
-    def review(self) -> None:
+    def plan(self) -> EntryPlan:
         clients = self._entry.clients
         self._held([pilot for client in clients for pilot in client.pilots if pilot.state is State.HELD])
         for client in clients:
+            stalls = find_stalls(
+                self._snapshot.config.entries.get(self._entry.name), client, self._snapshot.now
+            )
+            self._plan.expire_at(stalls.until)
+            self._plan.stalls[client.name] = stalls
             self._old(client)
             self._drained(client)
             for tag, counts, requests in _beyond_request(self._snapshot.config, self._entry.name, client):
                 self._excess(client, tag, counts, requests)
+        return self._plan
 
     def _held(self, pilots: Iterable[PilotState]) -> None:
         settings, due, stuck = self._settings.held, [], []
@@ -80,7 +87,7 @@ class EntryUpkeep:
             elif self._is_due(pilot.since, settings.release_after * (pilot.releases + 1)):
                 due.append(pilot)
         withheld = releases.withheld(self._snapshot, due) if due else {}
-        self._plan.releases = {pilot.id: pilot.place for pilot in due if pilot.id not in withheld}
+        self._plan.releases = [pilot.id for pilot in due if pilot.id not in withheld]
         # A pilot whose release is withheld may never get one, as its replacement can keep the room.
         stuck += [pilot for pilot in due if pilot.id in withheld]
         overdue = [
@@ -113,7 +120,7 @@ class EntryUpkeep:
         self, client: ClientState, tag: str | None, counts: Counts, requests: Sequence[Request]
     ) -> None:
         is_open = _is_open(self._snapshot.config, self._entry.name, client.name)
-        removal, stalled = _removal(requests), self._plan.stalled.get(client.name, {})
+        removal, stalled = _removal(requests), self._plan.stalls[client.name].idle
         (idle, total), margin = added_up(requests), sum(request.margin for request in requests)
         idle, total = idle + margin, None if total is None else total + margin
         excess = _idle_excess(counts, idle, total, sum(stalled.values()) if counts.idle > idle else 0)
@@ -155,7 +162,7 @@ class EntryUpkeep:
         for pilot in pilots:
             self._plan.upkeep_due = True
             if running or pilot.id not in self._plan.removals:
-                self._plan.removals[pilot.id] = PlannedRemoval(pilot.place, why, spare_started=not running)
+                self._plan.removals[pilot.id] = PlannedRemoval(why, spare_started=not running)
 
 
 def _drains(config: Config, closures: Closures, place: Place) -> Iterator[Closure]:

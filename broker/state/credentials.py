@@ -1,8 +1,9 @@
 """When tokens and proxies expire. Their contents go nowhere: not into an error, not into a log."""
 
+import asyncio
 import base64
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
@@ -56,9 +57,9 @@ def _proxy_expiry(path: Path, content: bytes) -> float:
 
     try:
         chain = x509.load_pem_x509_certificates(content)
-    except ValueError:
+        return min(certificate.not_valid_after_utc for certificate in chain).timestamp()
+    except Exception:  # The library's errors have no common base.
         raise CredentialError(f"{path} holds no X.509 certificate") from None
-    return min(certificate.not_valid_after_utc for certificate in chain).timestamp()
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,7 @@ def read_credential(path: Path, kind: CredentialKind, known: Credential) -> Cred
 class _Watched:
     credential: Credential = field(default_factory=Credential)
     entries: set[str] = field(default_factory=set)
-    read_at: float = 0
+    needed_at: float = 0
     warned: bool = False
 
 
@@ -94,6 +95,7 @@ class Credentials:
 
     def __init__(self, marks: Marks) -> None:
         self.problems: dict[CredentialFile, str] = {}
+        self.any_problem = asyncio.Event()
         self._marks = marks
         self._watched: dict[CredentialFile, _Watched] = {}
 
@@ -101,14 +103,15 @@ class Credentials:
         return self._watched.get(file, _Watched()).credential
 
     def record(
-        self, file: CredentialFile, credential: Credential, entries: Iterable[str], now: float
+        self, file: CredentialFile, credential: Credential, entries: Sequence[str], now: float
     ) -> None:
         """`entries` are those whose pilots need it."""
         watched = self._watched.setdefault(file, _Watched())
         if credential != watched.credential:
             watched.credential, watched.warned = credential, False
-        watched.entries.update(entries)
-        watched.read_at = now
+        if entries:
+            watched.entries.update(entries)
+            watched.needed_at = now
         self._marks.expire_at(self._check(file, now))
 
     def expire(self, now: float) -> float:
@@ -117,7 +120,7 @@ class Credentials:
 
     def forget_unused(self, now: float) -> None:
         self._watched = {
-            file: each for file, each in self._watched.items() if now - each.read_at < _FORGET_AFTER
+            file: each for file, each in self._watched.items() if now - each.needed_at < _FORGET_AFTER
         }
         self.problems = {file: problem for file, problem in self.problems.items() if file in self._watched}
 
@@ -136,4 +139,5 @@ class Credentials:
                 log.warning("credential is unusable", problem=problem)
         if problem:
             self.problems[file] = problem
+            self.any_problem.set()
         return inf if problem or expires is None else expires

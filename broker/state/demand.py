@@ -9,7 +9,7 @@ import structlog
 
 from broker.config.effective import Config
 from broker.model import scopes
-from broker.model.requests import REST, Reading, Request
+from broker.model.requests import Reading, Request
 from broker.state.clock import Clock
 from broker.state.journal import Journal, from_note
 from broker.state.marks import Marks
@@ -81,11 +81,12 @@ class Demand:
     def has_joined(self, batch: str, job_id: str) -> bool:
         return any((batch, job_id) in source.reading.joined for source in self.sources.values())
 
-    def put(self, request: Request) -> bool:
-        """Replace the stored request of that client at that entry. False for a mere renewal."""
+    def put(self, request: Request) -> None:
+        """Replace the stored request of that client at that entry."""
         self._stored[request.entry, request.client] = request
+        self._expired.discard((request.entry, request.client))
         self._journal.note("request", f"{request.entry}/{request.client}", request)
-        return self._index(request.entry, request.client)
+        self._index(request.entry, request.client)
 
     def delete(self, entry: str, client: str) -> None:
         self._stored.pop((entry, client), None)
@@ -132,9 +133,7 @@ class Demand:
         """End what has run out. Returns when the next request may."""
         for entry in [entry for entry, first in self._first_expiry.items() if first <= now]:
             del self._first_expiry[entry]
-            for client, requests in list(self._in_force.get(entry, {}).items()):
-                if any(request.source == REST and _end(request) <= now for request in requests):
-                    log.info("request expired", entry=entry, client=client)
+            for client in list(self._in_force.get(entry, ())):
                 self._index(entry, client)
         return min(self._first_expiry.values(), default=inf)
 
@@ -155,15 +154,17 @@ class Demand:
                     del seen[client]
                     self._journal.note("request_seen", f"{entry}/{client}", None)
 
-    def _index(self, entry: str, client: str) -> bool:
-        """Bring the client's requests at the entry up to date. True if more than their expiry has changed."""
+    def _index(self, entry: str, client: str) -> None:
+        """Bring the client's requests at the entry up to date, and mark them unless they are only renewed."""
         pair, before, now = (entry, client), self.of(entry, client), self._clock.time()
         stored = [self._stored[pair]] if pair in self._stored else []
         read = [request for source in self.sources.values() for request in source.by_pair.get(pair, ())]
         requests = tuple(request for request in (*stored, *read) if _end(request) > now)
-        self._expired.discard(pair)
-        if stored and _end(stored[0]) <= now:
+        if not stored or _end(stored[0]) > now:
+            self._expired.discard(pair)
+        elif pair not in self._expired:
             self._expired.add(pair)
+            log.info("request expired", entry=entry, client=client)
         if requests:
             self._in_force.setdefault(entry, {})[client] = requests
             first = min(self._first_expiry.get(entry, inf), *map(_end, requests))
@@ -175,10 +176,8 @@ class Demand:
                 del self._in_force[entry]
         if (before and not requests) or (requests and client not in self.last_seen(entry)):
             self._saw(entry, client)
-        changed = len(before) != len(requests) or _without_expiry(before) != _without_expiry(requests)
-        if changed:
+        if len(before) != len(requests) or _without_expiry(before) != _without_expiry(requests):
             self._marks.mark(scopes.entry_client(entry, client))
-        return changed
 
     def _saw(self, entry: str, client: str) -> None:
         now = self._last_seen[entry][client] = self._clock.time()

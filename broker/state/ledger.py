@@ -179,7 +179,10 @@ class Ledger:
         return self.trackers[backend]
 
     def reserve(self, batch: BatchRecord) -> Call:
-        """From here on the batch's pilots count toward every limit. The plan foresaw them, so it stands."""
+        """From here on the batch's pilots count toward every limit.
+
+        This marks nothing, since the plan has allowed for them. Their first listing or their refusal does.
+        """
         self.budgets.check_billing(batch.place)
         pilots = [self._new(batch.place, batch.id, batch.terms, batch.created) for _ in range(batch.count)]
         batch.epoch = self._epoch
@@ -237,6 +240,7 @@ class Ledger:
         batch.result, batch.reason, batch.landed = "refused", reason, self.clock.time()
         self._keep(batch)
         self.rates.end(batch.id, None)
+        self.marks.mark_pilots(batch.place)
         self.budgets.book(batch.place, batch.created, Spend().plus(reservation(batch.terms), -batch.count))
         for pilot in pilots:
             self._drop(pilot)

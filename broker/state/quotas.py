@@ -27,8 +27,8 @@ class Quotas:
             self._quota(scope, key, each.value, each.origin) for key, each in limits if each.value is not None
         ]
 
-    def binding(self, scope: Scope) -> list[Quota]:
-        """Those, and the one that guards a budget of money while a pilot's price is a guess."""
+    def for_planning(self, scope: Scope) -> list[Quota]:
+        """Also a quota that guards a budget of money while a pilot's billing is unknown."""
         quotas = self.of(scope)
         if any(quota.measure == "amount" for quota in quotas):
             text = f"the budget of {scope} admits one pilot until its billing is known; or set pilot.billing"

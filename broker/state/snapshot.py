@@ -88,7 +88,7 @@ class SnapshotBuilder:
         states = [self._client(name, client, subs) for client in clients]
         within = set(self._ledger.scopes_at(name, clients))
         for scope in within - self._scopes:
-            if quotas := self._reader.binding(scope):
+            if quotas := self._reader.for_planning(scope):
                 self._quotas[scope] = quotas
             if closures := self._controls.closures(scope):
                 self._closures[scope] = closures

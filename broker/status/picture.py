@@ -81,8 +81,8 @@ class EntryPicture:
         self.backed_off = list(self._backed_off())
         self.stalled = {  # Idle pilots, where none has started lately.
             HealthKey(name, sub_entry, client): idle
-            for client, by_sub_entry in sorted(plan.stalled.items() if plan else ())
-            for sub_entry, idle in by_sub_entry.items()
+            for client, stalls in sorted(plan.stalls.items() if plan else ())
+            for sub_entry, idle in stalls.idle.items()
         }
 
     def wants_pilots(self, key: HealthKey) -> bool:

@@ -15,7 +15,7 @@ from broker.engine.engine import Engine
 from broker.model import controls, pilots, scopes
 from broker.model.decisions import Reason
 from broker.policy.candidates import Candidates
-from broker.policy.selection import derived_quotas
+from broker.policy.selection import derived_quotas, find_impaired
 from broker.state.snapshot import SnapshotBuilder
 from broker.status.conditions import FaultCode, FaultLevel, explanation, faults
 from broker.status.picture import (
@@ -245,5 +245,5 @@ def _derived_limits(entry: EntryPicture) -> list[Limit]:
     found = [each for client in clients for each in candidates.of_entry(entry.name, client, client.requests)]
     return [
         Limit(scope=quota.scope, key=quota.key, limit=quota.limit, used=quota.used, origin=quota.note)
-        for quota in derived_quotas(snapshot, state, found)
+        for quota in derived_quotas(snapshot, state, find_impaired(found))
     ]

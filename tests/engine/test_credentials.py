@@ -1,5 +1,6 @@
 """Reading the expiry of tokens and proxies, as they are really saved."""
 
+import ssl
 from datetime import UTC, datetime
 
 import pytest
@@ -7,7 +8,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from broker.state.credentials import CredentialError, Credentials, expiry, read_credential
+from broker.state.credentials import Credential, CredentialError, Credentials, expiry, read_credential
 from broker.state.marks import Marks
 from tests.engine.test_upkeep import token
 
@@ -76,3 +77,10 @@ def test_an_expired_proxy_is_good_again_once_its_file_is_replaced(tmp_path):
     (tmp_path / "new").write_text(proxy(NOW + 99))
     (tmp_path / "new").replace(path)
     assert problem(NOW + 12) is None
+
+
+def test_a_certificate_of_an_unknown_version_is_unusable(tmp_path):
+    certificate = x509.load_pem_x509_certificate(proxy(NOW).encode()).public_bytes(serialization.Encoding.DER)
+    version_6 = certificate.replace(b"\xa0\x03\x02\x01\x02", b"\xa0\x03\x02\x01\x05", 1)
+    (tmp_path / "proxy").write_text(ssl.DER_cert_to_PEM_cert(version_6))
+    assert "no X.509" in read_credential(tmp_path / "proxy", "proxy", Credential()).error

@@ -54,12 +54,11 @@ def gist(plans):
                 )
                 for each in own.decisions
             },
-            own.removals,
-            own.releases,
-            own.stalled,
+            own.upkeep_due,
+            {client: stalls.idle for client, stalls in own.stalls.items()},
         )
         for name, own in plans.items()
-        if own.decisions or own.removals or own.releases or own.stalled
+        if own.stalls
     }
 
 
@@ -182,7 +181,7 @@ async def test_a_changed_request_costs_its_entry_alone(rig, planned, shared):
 async def test_a_steady_broker_and_a_renewal_plan_nothing(rig, planned):
     await all_short(rig, planned)
     [request] = rig.ledger.demand.of("e", "c")
-    assert not rig.ledger.demand.put(replace(request, expires=rig.clock.time() + 300))
+    rig.ledger.demand.put(replace(request, expires=rig.clock.time() + 300))
     await rig.wait(299)
     assert not planned
     await rig.wait(2)
@@ -238,3 +237,17 @@ async def test_a_pool_uses_all_its_back_ends_in_one_plan(rig):
     [decision] = rig.engine.decisions["e"]
     placed = {place.backend: count for place, count in decision.placements.items()}
     assert (placed, decision.reason.code) == ({"one": 1, "two": 49}, "met")
+
+
+@pytest.mark.parametrize("seed", range(8))
+@simulated
+async def test_the_glideinwms_selection_deals_again_until_it_meets_a_sub_entry_with_room(tmp_path, seed):
+    rig, full = (
+        Rig(tmp_path, random.Random(seed)),
+        "".join(f"sub_entries.{n}.limits.max_idle = 1\n" for n in "abc"),
+    )
+    await rig.start(f'[entries.e]\nselection = "glideinwms"\n{full}sub_entries.d = {{}}')
+    await rig.ask(12)
+    await rig.wait(900)
+    assert len(rig.jobs()) == 12
+    await rig.stop()

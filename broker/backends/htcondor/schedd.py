@@ -109,8 +109,13 @@ class Schedd:
             yield from (({**ad, "holdreason": reason}, numbers) for reason, numbers in by_reason.items())
 
     def pilots_with_short_reasons(self, constraint: str) -> Iterator[tuple[Ad, list[int]]]:
-        """Like `pilots`, in one scan of the queue, but without the pilots that have a long hold reason."""
-        return self._distinct(f"({constraint}) && {_SHORT_REASON}", (*ads.LISTED, "HoldReason"))
+        """Like `pilots`, in one scan of the queue, but without pilots first held for a long reason.
+
+        A second hold may change no count, and so would go unnoticed if it were left out too.
+        """
+        return self._distinct(
+            f"({constraint}) && ({_SHORT_REASON} || NumHolds > 1)", (*ads.LISTED, "HoldReason")
+        )
 
     def _hold_reasons(self, constraint: str, expected: int) -> dict[tuple[int, int], str | None]:
         """The bindings keep a whole answer in memory, so long reasons are read a few at a time."""

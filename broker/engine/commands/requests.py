@@ -104,12 +104,17 @@ class RequestCommands(Commands):
 
     async def _put(self, caller: Caller, requests: Sequence[stored.Request]) -> None:
         demand = self._ledger.demand
-        added = sum(self._stored(each.entry, each.client) is None for each in requests)
+        pairs = [(self._stored(new.entry, new.client), new) for new in requests]
+        added = sum(old is None for old, _ in pairs)
         # A client's token can keep only one request at each entry, but an operator's can name any client.
         if caller.role is not Role.CLIENT and added and (count := demand.stored_count) + added > MOST_STORED:
             raise Conflict(f"at most {MOST_STORED} requests can be stored, and {count} are: withdraw some")
+        for request in requests:
+            demand.put(request)
         # Clients renew all their requests every few minutes. That is not audited, and causes no listing.
-        if changed := [request for request in requests if demand.put(request)]:
+        if changed := [
+            new for old, new in pairs if not old or (old.idle, old.total) != (new.idle, new.total)
+        ]:
             self._record_requests(caller, changed)
             self.engine.list_soon([scopes.entry_client(each.entry, each.client) for each in changed])
         await self._store()

@@ -230,6 +230,15 @@ async def test_long_hold_reasons_are_cut_and_each_pilot_keeps_its_own(driver, ou
     assert (await driver.list())[pilots[1].job_id].reason == "z" * 1000
 
 
+async def test_the_first_long_reason_is_seen_also_if_its_pilot_was_held_before(driver, outside):
+    [pilot] = await driver.submit(driver.unstarted(1))
+    outside("hold", "-reason", "short", pilot.job_id)
+    assert (await driver.list())[pilot.job_id].reason.startswith("short")
+    outside("release", pilot.job_id)
+    outside("hold", "-reason", "z" * 2000, pilot.job_id)
+    assert (await driver.list())[pilot.job_id].reason == "z" * 1000
+
+
 async def test_a_pilot_that_came_and_went_between_two_listings_has_its_outcome(driver, grid, outside):
     [pilot] = await driver.submit(driver.unstarted(1))
     outside("rm", pilot.job_id)
