@@ -2,12 +2,13 @@
 
 import asyncio
 import random
-from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from math import inf
 
 import structlog
 
+from broker.engine.planned_batches import PlannedBatches
 from broker.engine.shared_quotas import SharedQuotas
 from broker.model import scopes
 from broker.model.decisions import Decision
@@ -30,39 +31,6 @@ _SLICE = 200
 _SHORTEST_PAUSE = 0.001  # A time that rounds to now must not make the planner spin.
 
 
-class PlannedBatches:
-    """What the plan has yet to send to one back end. Entries take turns, one batch each."""
-
-    def __init__(self) -> None:
-        self.any = asyncio.Event()
-        self._by_entry: dict[str, deque[tuple[Place, int]]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._by_entry)
-
-    def replace(self, entry: str, batches: Sequence[tuple[Place, int]]) -> None:
-        """The entry keeps its turn."""
-        self._by_entry[entry] = deque(batches)
-        if batches:
-            self.any.set()
-        else:
-            del self._by_entry[entry]
-
-    def add(self, place: Place, count: int) -> None:
-        self._by_entry.setdefault(place.entry, deque()).append((place, count))
-        self.any.set()
-
-    def pop(self) -> tuple[Place, int] | None:
-        if (entry := next(iter(self._by_entry), None)) is None:
-            self.any.clear()
-            return None
-        batches = self._by_entry.pop(entry)
-        batch = batches.popleft()
-        if batches:
-            self._by_entry[entry] = batches
-        return batch
-
-
 class Planner:
     def __init__(self, ledger: Ledger, rng: random.Random, shadow: bool) -> None:
         self.plans: Plan = {}
@@ -71,7 +39,7 @@ class Planner:
         self._ledger = ledger
         self._rng = rng
         self._shadow = shadow
-        self._shared = SharedQuotas()
+        self._shared_quotas = SharedQuotas()
         self._shared_scopes: dict[str, frozenset[Scope]] = {}  # By entry.
         self._until = inf  # When the first plan may run out.
         self._sent: Counter[Place] = Counter()  # Since the latest update began.
@@ -99,7 +67,7 @@ class Planner:
                     (each.until for each in self.plans.values() if each.until > now), default=inf
                 )
             if entries and (made := await self._plan(entries, recounted, ledger.controls, self._rng)):
-                await self._adopt(*made)
+                await self._put_in_force(*made)
 
     def next_batch(self, backend: str, most: int) -> tuple[Place, int] | None:
         """Checked against the ledger as it is now, so the caller must reserve it before any `await`."""
@@ -168,26 +136,26 @@ class Planner:
             if self._ledger.config is not config:
                 return None
             shared = (quota for scope, own in snapshot.quotas.items() if scope.entry is None for quota in own)
-            if not (more := self._shared.competitors(shared, made) - entries):
+            if not (more := self._shared_quotas.competitors(shared, made) - entries):
                 return snapshot, made
             entries = self._with_competitors(entries | more, set(), controls)
 
     def _with_competitors(self, entries: set[str], recounted: set[Scope], controls: Controls) -> set[str]:
         """As far as the last plans tell. `recounted` are further scopes whose counts have changed."""
-        reader, unchecked, added = Quotas(self._ledger, controls), self._shared.scopes(), entries
+        reader, unchecked, added = Quotas(self._ledger, controls), self._shared_quotas.scopes(), entries
         while added and unchecked:
             touched = unchecked & recounted.union(*(self._shared_scopes.get(name, ()) for name in added))
             unchecked -= touched
             quotas = (quota for scope in touched for quota in reader.for_planning(scope))
-            added = self._shared.competitors(quotas, {}) - entries
+            added = self._shared_quotas.competitors(quotas, {}) - entries
             entries = entries | added
         return entries
 
-    async def _adopt(self, snapshot: Snapshot, made: Plan) -> None:
+    async def _put_in_force(self, snapshot: Snapshot, made: Plan) -> None:
         size = 0
         for state in snapshot.entries:
             name, new = state.name, made[state.name]
-            self._shared.record(snapshot.quotas, name, self.plans.get(name, _NO_PLAN), new)
+            self._shared_quotas.record(snapshot.quotas, name, self.plans.get(name, _NO_PLAN), new)
             _log_changes(self.decisions.pop(name, ()), new.decisions, self._shadow)
             self.plans[name], self._shared_scopes[name] = new, state.shared_scopes
             if new.decisions:

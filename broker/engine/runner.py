@@ -27,7 +27,7 @@ log = structlog.get_logger()
 
 _SHORTEST_PAUSE = 0.25  # Between listings, however often they are asked for.
 _SLOW_CALL = 5  # Seconds after which the plan gives this back end's pilots to the others.
-_WITNESSES = 100  # Pilots whose records may show that two queues are one.
+_SAMPLE_PILOTS = 100  # Pilots whose records may show that two queues are one.
 
 
 class Runner:
@@ -102,7 +102,7 @@ class Runner:
         tracker = self._tracker
         if tracker.queue in (None, queue_of(self.backend)) or tracker.recognizes(listing):
             return
-        pilots = [pilot.ref for pilot in islice(tracker.by_job.values(), _WITNESSES)]
+        pilots = [pilot.ref for pilot in islice(tracker.by_job.values(), _SAMPLE_PILOTS)]
         if pilots and not await self._outcomes(pilots):
             raise BackendError(
                 f"it now names another queue, which knows none of its {len(tracker.by_job)} live pilots. "
@@ -139,9 +139,8 @@ class Runner:
                 if batch := self._planner.next_batch(self.name, self.backend.max_batch):
                     await self.send(*batch)
             if planned:
-                await asyncio.sleep(
-                    0
-                )  # A batch that is dropped makes no call, and the planner needs its turn.
+                # A batch that is dropped makes no call, and the planner needs its turn.
+                await asyncio.sleep(0)
             elif batch:
                 with suppress(StoreError):
                     await self._ledger.journal.flush()
@@ -160,7 +159,7 @@ class Runner:
         terms = ledger.budgets.terms(place, batch.pilot)
         call = ledger.reserve(BatchRecord(batch.id, place, count, ledger.clock.time(), terms, probe))
         pilots = list(call.unlisted.values())
-        result: Accepted | Refused | InDoubt = InDoubt("")  # What stands if this task is cancelled.
+        result: Accepted | Refused | InDoubt = InDoubt("")  # In case this task is cancelled.
         try:
             await ledger.journal.flush()
             result = await self._call(batch)

@@ -24,8 +24,8 @@ class Health:
     since: float = 0
     until: float | None = None
     reason: str = ""
-    refused: bool = False  # The last strike was a failed call, so an accepted one is proof enough.
+    refused: bool = False  # The back-off is for a refusal, so an accepted batch ends it.
     latest: str = ""  # F or S for each of the latest pilots: it failed, or it succeeded.
-    latest_ids: tuple[int, ...] = ()  # The pilots of the last letters, so that each has one.
+    latest_ids: tuple[int, ...] = ()  # Their ids, so that no pilot counts twice.
     failed_after: float = 0  # How long the last pilot that failed had run.
     last_start: float = 0

@@ -34,7 +34,7 @@ class BatchRecord:
     probe: bool = False  # Asked for by an operator.
     result: str = "in_doubt"  # Or accepted, refused, lost (no pilot of it was ever found), or released.
     reason: str = ""
-    landed: float | None = None  # By then every pilot had arrived, or never would. Rates count from it.
+    landed: float | None = None  # When the batch was settled. Rates count from then.
     epoch: int = 0  # Of the leader that sent it, where there is a standby.
 
 

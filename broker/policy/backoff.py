@@ -35,7 +35,7 @@ def failed(
 
 
 def reopened(health: Health) -> Health:
-    """The strikes stay until a pilot ends well, so a relapse waits longer than the last time."""
+    """End the back-off. The strikes stay until a pilot ends well, so the next one is longer."""
     if not health.refused:  # An accepted call says nothing of how pilots fare.
         health = replace(health, latest="", latest_ids=())
     return replace(health, until=None, reason="", refused=False)
@@ -49,7 +49,7 @@ def retried_early(health: Health, now: float) -> Health:
 
 
 def shifted(health: Health, seconds: float) -> Health:
-    """For a clock that has been set."""
+    """Move the times along with a clock that has been set."""
     until = None if health.until is None else health.until + seconds
     last_start = health.last_start and health.last_start + seconds
     return replace(health, since=health.since + seconds, until=until, last_start=last_start)
@@ -69,7 +69,7 @@ def proof_time(health: Health, settings: BackoffSettings) -> float:
 
 
 def proved(health: Health, pilot: Pilot) -> Health:
-    """A pilot has run for the proof time."""
+    """Count a pilot that has run for `proof_time` as a success."""
     if _is_failing(health):
         return reopened(health) if pilot.submitted >= health.since else health
     return _tallied(health, pilot, "S")
@@ -85,7 +85,7 @@ def _is_failing(health: Health) -> bool:
 
 
 def _tallied(health: Health, pilot: Pilot, letter: str) -> Health:
-    """A pilot counts once, by the last that is known of it."""
+    """A pilot counts once, by its latest result."""
     letters, ids = list(health.latest), list(health.latest_ids)
     if pilot.id in ids:
         from_end = ids.index(pilot.id) - len(ids)

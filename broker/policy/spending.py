@@ -65,7 +65,7 @@ def reservation(terms: Terms) -> Spend:
 
 
 def seconds_charged(pilot: Pilot) -> float:
-    """The time limit until it is known how long the pilot ran."""
+    """How long the pilot ran; its time limit until that is known."""
     ending = pilot.ending
     if ending is None or ending.ended is None or ending.outcome is Outcome.UNKNOWN:
         return time_limit(pilot.terms)
@@ -87,7 +87,7 @@ def charge(pilot: Pilot) -> Spend:
 
 
 def spent_before_hold(pilot: Pilot) -> Spend:
-    """By a pilot that ran, and has been held `since`."""
+    """What a held pilot spent between its start and its hold."""
     ran = 0 if pilot.started is None else max(pilot.since - pilot.started, 0)
     return spend(pilot.terms, min(ran, time_limit(pilot.terms) or ran), pilot.billing or pilot.terms.billing)
 

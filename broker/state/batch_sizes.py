@@ -29,7 +29,7 @@ class BatchSizes:
         self._refusals[place] = Refusal(count, reason)
 
     def let_grow(self, place: Place) -> None:
-        """The place has taken a batch, or has refused one that cannot be halved."""
+        """Stop halving: the place has taken a batch, or has refused a single pilot."""
         if (refusal := self._refusals.get(place)) and refusal.grows_from is None:
             self._refusals[place] = refusal._replace(grows_from=self._clock.monotonic())
 

@@ -18,7 +18,7 @@ _DAYS_KEPT_APART = 40  # No period but `total` reaches further back.
 
 
 @dataclass(frozen=True, slots=True)
-class Standing:
+class BudgetUse:
     """One budget, in its current period. `spent` includes the reservations of live pilots."""
 
     spent: Decimal
@@ -64,7 +64,7 @@ class Budgets:
             self._unbilled.discard(place)
 
     def saw_billing(self, pilot: Pilot) -> None:
-        """Learn from a listed pilot. A queue that shows no billing bills the cpus."""
+        """Learn what a shape is billed from a listed pilot. A queue that shows no billing bills the cpus."""
         terms = pilot.terms
         if terms.cpus is not None:
             shape = billing_key(pilot.place, terms)
@@ -81,29 +81,29 @@ class Budgets:
                     self.check_billing(place)
 
     def terms(self, place: Place, pilot: PilotSettings) -> Terms:
-        """For a pilot that is sent now."""
+        """The shape and price of a pilot that is sent now."""
         return terms_of(self._config, self._billing, place, pilot)
 
     def terms_in_file(self, place: Place) -> Terms:
-        """None are known where the file has no pilot for the place."""
+        """For an adopted pilot. They are empty if the file has no pilot for the place."""
         pilot = self._config.launch(place).pilot
         return self.terms(place, pilot) if pilot.payload else Terms()
 
     def book(self, place: Place, submitted: float, change: Spend) -> None:
-        """Cost belongs to the day of submission."""
+        """Add to what was spent on the day of the submission."""
         if any(change):
             key = SpendKey(int(submitted // DAY), place.entry, place.sub_entry, place.client)
             self._put(key, self._spending.get(key, Spend()).plus(change))
             if self._today is not None:
                 self._count(key, change)
 
-    def standing(self, scope: Scope, limit: Decimal, now: float) -> Standing:
+    def use(self, scope: Scope, limit: Decimal, now: float) -> BudgetUse:
         if self._today != now // DAY:
             self._recount(int(now // DAY))
         first, following = period_days(self._config.budgets[scope].period, now)
         spent = self._spent.get(scope, Decimal(0))
         since = (first or self._first_day.get(scope, 0)) * DAY
-        return Standing(spent, runs_out(limit - spent, spent, since, now), following and following * DAY)
+        return BudgetUse(spent, runs_out(limit - spent, spent, since, now), following and following * DAY)
 
     def fold_old_days(self, now: float) -> None:
         """Merge the old days of each sub-entry and client, so that the table stays small."""

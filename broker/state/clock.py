@@ -36,11 +36,11 @@ class SteadyClock(Clock):
         return wall if abs(wall - steady) < _DRIFT else steady
 
     def latest(self) -> float:
-        """For what the rates count from: the next daemon knows only the wall clock, which may be ahead."""
+        """The time to store for a rate: the next daemon knows only the wall clock, which may be ahead."""
         return max(self.time(), self._wall.time())
 
     def proven(self) -> float:
-        """A time that has surely come, by which things are deleted.
+        """A time that has certainly passed, so that it is safe to delete by.
 
         A daemon may start under a wrong clock. So this goes on from where the last daemon left it, and
         catches up with the clock at twice the normal pace.

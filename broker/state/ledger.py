@@ -151,7 +151,7 @@ class Ledger:
         self.marks.mark_everything()
 
     def clients_at(self, entry: str) -> list[str]:
-        """Those with a request or pilots at the entry."""
+        """The clients with a request or pilots at the entry."""
         return list({**self.demand.by_entry().get(entry, {}), **self.pilots.clients(entry)})
 
     def scopes_at(self, name: str, clients: Collection[str] | None = None) -> Collection[Scope]:
@@ -184,7 +184,9 @@ class Ledger:
         This marks nothing, since the plan has allowed for them. Their first listing or their refusal does.
         """
         self.budgets.check_billing(batch.place)
-        pilots = [self._new(batch.place, batch.id, batch.terms, batch.created) for _ in range(batch.count)]
+        pilots = [
+            self._new_pilot(batch.place, batch.id, batch.terms, batch.created) for _ in range(batch.count)
+        ]
         batch.epoch = self._epoch
         self.journal.changes.batches[batch.id] = batch
         self.rates.begin(batch.id, batch.place, batch.count)
@@ -207,8 +209,8 @@ class Ledger:
         self.marks.mark_pilots(pilot.place)
 
     def reserve_release(self, record: BatchRecord, pilots: list[Pilot]) -> None:
-        """A release takes from the rates as a batch does. A run so far is charged, as another will follow."""
-        self._keep(record)
+        """A release counts toward the rates. A pilot that has run is charged for it, as it will run again."""
+        self._store_batch(record)
         self.rates.begin(record.id, record.place, record.count)
         for pilot in pilots:
             if not pilot.at_site:
@@ -217,9 +219,9 @@ class Ledger:
             self.tracker(pilot.place.backend).releasing[pilot] = inf
 
     def settle_release(self, record: BatchRecord, pilots: list[Pilot], settle: float) -> None:
-        """The call is over. The pilots hold idle room until a listing that begins `settle` from now."""
+        """The call has ended. The pilots count as idle until a listing that begins `settle` from now."""
         record.result, record.landed = "released", self.clock.latest()
-        self._keep(record)
+        self._store_batch(record)
         self.rates.end(record.id, self.clock.monotonic())
         releasing = self.tracker(record.place.backend).releasing
         releasing.update(dict.fromkeys(pilots, self.clock.monotonic() + settle))
@@ -228,17 +230,17 @@ class Ledger:
         self.pilots.move(pilot, State.IDLE)
         self.journal.pilot(pilot)
 
-    def doubt(self, batch: BatchRecord, pilots: list[Pilot], reason: str) -> None:
+    def mark_in_doubt(self, batch: BatchRecord, pilots: list[Pilot], reason: str) -> None:
         for pilot in pilots:
             pilot.reason = reason
             self.journal.pilot(pilot)
         batch.reason = reason
-        self._keep(batch)
+        self._store_batch(batch)
 
     def cancel_reservation(self, batch: BatchRecord, pilots: list[Pilot], reason: str) -> None:
         """The batch was refused: all that it had reserved is given back."""
         batch.result, batch.reason, batch.landed = "refused", reason, self.clock.time()
-        self._keep(batch)
+        self._store_batch(batch)
         self.rates.end(batch.id, None)
         self.marks.mark_pilots(batch.place)
         self.budgets.book(batch.place, batch.created, Spend().plus(reservation(batch.terms), -batch.count))
@@ -256,11 +258,11 @@ class Ledger:
             self.health.refused(place, f"it refused pilots: {reason}", self.clock.time())
 
     def settle_batch(self, batch: BatchRecord, *, lost: bool) -> None:
-        """No more of the batch will arrive."""
+        """Record that no more pilots of the batch will reach the queue."""
         if batch.landed is not None:
             return
         batch.result, batch.landed = "lost" if lost else "accepted", self.clock.latest()
-        self._keep(batch)
+        self._store_batch(batch)
         self.rates.end(batch.id, self.clock.monotonic())
         if not lost:
             self.event_counts[batch.place.entry, "submitted"] += batch.count
@@ -268,7 +270,7 @@ class Ledger:
             self.batch_sizes.let_grow(batch.place)
             return
         log.warning("a batch in doubt never arrived", batch=batch.id, entry=batch.place.entry)
-        if batch.reason:  # Else it was the daemon that died, which says nothing of the site.
+        if batch.reason:  # With no reason the daemon died during the call, and the site is not at fault.
             self.batch_sizes.cut(batch.place, batch.count, batch.reason)
             self.health.refused(batch.place, f"a batch never arrived: {batch.reason}", self.clock.time())
 
@@ -285,7 +287,7 @@ class Ledger:
         for seen in found:
             place, batch, submitted = self._place(seen.place), sys.intern(seen.batch), seen.submitted or now
             own = self._live_batches[batch].terms if batch in self._live_batches else terms(place)
-            pilot = self._new(place, batch, own, submitted, seen.state)
+            pilot = self._new_pilot(place, batch, own, submitted, seen.state)
             pilot.since = min(submitted if seen.state is State.IDLE else seen.started or now, now)
             pilot.started = seen.started
             pilots.append(pilot)
@@ -301,7 +303,7 @@ class Ledger:
                 first = BatchRecord(batch, place, 0, submitted, own, result="accepted", landed=landed)
                 record = self._live_batches.setdefault(batch, first)
                 record.count += count
-                self._keep(record)
+                self._store_batch(record)
         self.rates.add_past(recent)
         return pilots
 
@@ -338,7 +340,7 @@ class Ledger:
         pilot.hold_is_transient, pilot.at_site, pilot.ended_at_site = seen.passing, seen.at_site, seen.ended
         pilot.site_job_id, pilot.node = site_job_id or pilot.site_job_id, node or pilot.node
         if starts:
-            pilot.removal = ""  # It was spared.
+            pilot.removal = ""  # It started first, so the removal spared it.
             self._start(pilot, seen.started or now, now)
         if before is not None:
             self._recharge(pilot, before)
@@ -418,14 +420,14 @@ class Ledger:
         self.budgets.book(pilot.place, pilot.submitted, charge(pilot).plus(before, -1))
 
     def _place(self, place: Place) -> Place:
-        """Under its entry's present name, and one object for all its pilots."""
+        """The place under its entry's present name, as one object for all its pilots."""
         return self._places.get(place) or self._places.setdefault(place, self.config.renamed(place))
 
-    def _keep(self, batch: BatchRecord) -> None:
+    def _store_batch(self, batch: BatchRecord) -> None:
         batch.place = self._place(batch.place)
         self.journal.changes.batches[batch.id] = batch
 
-    def _new(
+    def _new_pilot(
         self, place: Place, batch: str, terms: Terms, submitted: float, state: State = State.IN_DOUBT
     ) -> Pilot:
         self._last_id += 1

@@ -48,10 +48,10 @@ class Quotas:
         ledger, live = self._ledger, self._ledger.pilots.by_client(scope)
         if key == BUDGET:
             measure = ledger.config.budgets[scope].measure
-            standing = ledger.budgets.standing(scope, Decimal(limit), ledger.clock.time())
+            use = ledger.budgets.use(scope, Decimal(limit), ledger.clock.time())
             unit = ledger.config.pricing.currency if measure == "amount" else measure.replace("_", " ")
             note = f"{unit}; each pilot reserves its full cost; {note}"
-            return Quota(key, scope, limit, standing.spent, measure, note, reopens=standing.renews, live=live)
+            return Quota(key, scope, limit, use.spent, measure, note, reopens=use.renews, live=live)
         kind, reopens = LIMITS[key], None
         if kind.window:
             used, wait = ledger.rates.use(scope, kind.window, int(limit), ledger.clock.monotonic())

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 NOT_YET_LISTED = "it has not been listed yet"
-_LOOKS_FOR_A_RECORD = 3  # Accounting can lag behind the queue.
+_RECORD_LOOKUPS = 3  # Accounting can lag behind the queue.
 _LOOK_UP_FOR = 86400  # While the records cannot be read.
 _UNREPORTED = "a deposed leader may yet send it; if that daemon is dead, `remove --force` clears it"
 
@@ -47,8 +47,8 @@ class Tracker:
         self._ledger = ledger
         self._calls: dict[str, Call] = {}
         self._missing: list[Pilot] = []  # Listed before, and no longer.
-        self._unexplained: dict[Pilot, int] = {}  # Ended without a record; with the looks left.
-        self._strange_states: set[str] = set()
+        self._unexplained: dict[Pilot, int] = {}  # Ended without a record, and how often to look again.
+        self._logged_states: set[str] = set()
         self._last_doubt = -inf  # When a call last ended in doubt; monotonic.
 
     def set_unlisted(self, why: str | None) -> None:
@@ -78,7 +78,7 @@ class Tracker:
             self.set_unlisted(None)
 
     def restore(self, pilot: Pilot, batch: BatchRecord | None, now: float, unstopped: Container[int]) -> None:
-        """Take a pilot from the store. Its call has ended by `now`, unless its caller may be alive."""
+        """Follow a stored pilot. Its submission ended by `now`, unless a former leader may be alive."""
         if pilot.job_id:
             self._set_job_id(pilot, pilot.job_id)
         if batch and not pilot.listed:
@@ -123,7 +123,7 @@ class Tracker:
             ledger.cancel_reservation(call.batch, call.without_id, result.reason)
             return
         else:
-            ledger.doubt(call.batch, call.without_id, result.reason)
+            ledger.mark_in_doubt(call.batch, call.without_id, result.reason)
         self._review(call)
 
     def recognizes(self, listing: Listing) -> bool:
@@ -160,8 +160,8 @@ class Tracker:
             call.unlisted.pop(pilot.id, None)  # A site may have made more jobs than were submitted.
             call.job_ids.add(seen.job_id)
         self._ledger.observe(pilot, seen, now)
-        if seen.state is State.UNKNOWN and pilot.native_state not in self._strange_states:
-            self._strange_states.add(pilot.native_state)
+        if seen.state is State.UNKNOWN and pilot.native_state not in self._logged_states:
+            self._logged_states.add(pilot.native_state)
             log.warning("unknown state; its pilots still count", backend=self.name, state=pilot.native_state)
 
     def absent(self, began: float) -> list[PilotRef]:
@@ -170,7 +170,7 @@ class Tracker:
         return [pilot.ref for pilot in (*self._missing, *unseen, *self._unexplained) if pilot.job_id]
 
     def conclude(self, records: Mapping[PilotRef, Ending] | None, began: float, settle: float) -> None:
-        """`records` is None if they could not be looked up, which does not show that there are none."""
+        """End the pilots that a listing lacked. `records` is None if the look-up failed."""
         ledger, endings = self._ledger, records or {}
         for pilot in [pilot for pilot, shown in self.releasing.items() if shown <= began]:
             del self.releasing[pilot]
@@ -232,7 +232,7 @@ class Tracker:
         if self.by_job.get(pilot.job_id) is pilot:
             del self.by_job[pilot.job_id]
         if ending is None and pilot.job_id:
-            self._unexplained[pilot] = _LOOKS_FOR_A_RECORD
+            self._unexplained[pilot] = _RECORD_LOOKUPS
         if ending is None and pilot.removal and pilot.started is None and not pilot.ended_at_site:
             ending = Ending(Outcome.REMOVED, ended=self._ledger.clock.time())
         elif ending is None:
@@ -240,6 +240,7 @@ class Tracker:
         self._ledger.end(pilot, ending)
 
     def _review(self, call: Call) -> None:
+        """Settle the batch once all its pilots have job ids, and forget the call once all are listed."""
         if call.ended is None:
             return
         if not call.without_id:

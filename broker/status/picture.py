@@ -202,11 +202,11 @@ def _budget(engine: Engine, scope: Scope, now: float) -> Iterator[Budget]:
     """Yields nothing if a reload has just dropped the budget."""
     for limit in (each for each in limits_of(engine, scope) if each.key == "budget"):
         budget, currency = engine.config.budgets[scope], engine.config.pricing.currency
-        standing = engine.ledger.budgets.standing(scope, Decimal(limit.limit or 0), now)
+        use = engine.ledger.budgets.use(scope, Decimal(limit.limit or 0), now)
         yield Budget(
-            **dict(limit) | {"used": round(standing.spent, 3)},
+            **dict(limit) | {"used": round(use.spent, 3)},
             unit=currency if budget.measure == "amount" else budget.measure.replace("_", " "),
             period=budget.period,
-            runs_out=None if limit.limit is None else standing.runs_out,
-            renews=standing.renews,
+            runs_out=None if limit.limit is None else use.runs_out,
+            renews=use.renews,
         )

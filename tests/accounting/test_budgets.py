@@ -28,7 +28,7 @@ class RequestsOneUnit(ModelBackend):
 
 
 def spent(rig, scope="entries/e"):
-    return rig.ledger.budgets.standing(scope, Decimal(0), rig.clock.time()).spent
+    return rig.ledger.budgets.use(scope, Decimal(0), rig.clock.time()).spent
 
 
 @simulated
@@ -92,7 +92,7 @@ async def test_a_total_outlives_the_folding_of_old_days_and_tells_when_it_will_r
     rig.ledger.budgets.fold_old_days(later := first_day + 100 * 86400)
     await rig.ledger.journal.flush()
     await rig.restart()
-    standing = rig.ledger.budgets.standing("entries/e", Decimal(100), later)
+    standing = rig.ledger.budgets.use("entries/e", Decimal(100), later)
     assert (standing.spent, standing.runs_out) == (20, later + 400 * 86400)
 
 

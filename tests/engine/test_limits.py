@@ -176,7 +176,7 @@ async def test_a_budget_admits_more_only_as_pilots_give_back_their_rest(rig):
     rig.site(slots=0)
     await rig.wait(5 * 3600 + 11)
     assert (len(rig.jobs()), len(rig.world.ended)) == (9, 2)
-    assert rig.ledger.budgets.standing("entries/e", Decimal(50), rig.clock.time()).spent == 50
+    assert rig.ledger.budgets.use("entries/e", Decimal(50), rig.clock.time()).spent == 50
 
 
 @simulated
@@ -221,7 +221,7 @@ async def test_old_days_are_folded_without_changing_the_total(rig):
     rig.ledger.budgets.fold_old_days(rig.clock.time())
     await rig.restart()
     assert len(rig.store.load(0).spending) == 2
-    assert rig.ledger.budgets.standing("entries/e", Decimal(100), rig.clock.time()).spent == 30
+    assert rig.ledger.budgets.use("entries/e", Decimal(100), rig.clock.time()).spent == 30
 
 
 @simulated

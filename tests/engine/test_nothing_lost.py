@@ -31,7 +31,7 @@ def max_idle(rig, value, seconds=None):
 
 
 def spent(rig):
-    return rig.ledger.budgets.standing("entries/e", Decimal(30), rig.clock.time()).spent
+    return rig.ledger.budgets.use("entries/e", Decimal(30), rig.clock.time()).spent
 
 
 @pytest.mark.parametrize("kind", [ClosureKind.PAUSE, ClosureKind.DRAIN])

@@ -288,7 +288,7 @@ async def test_the_run_before_a_release_is_charged(rig):
     await rig.wait(3600)
     rig.hold(rig.jobs(), passing=True, started=None)
     await rig.wait(400)
-    spent = rig.ledger.budgets.standing("entries/e", Decimal(100), rig.clock.time()).spent
+    spent = rig.ledger.budgets.use("entries/e", Decimal(100), rig.clock.time()).spent
     assert (len(rig.jobs(State.HELD)), round(spent, 1)) == (0, 10 + 1)
 
 

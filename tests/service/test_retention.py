@@ -101,7 +101,7 @@ async def test_old_days_of_spending_are_folded_and_the_total_survives_a_restart(
     await prune(rig.engine)
     await rig.restart()
     assert (rig.rows(), len(rig.rows(tables.spending))) == ([], 1)
-    assert rig.ledger.budgets.standing("entries/e", 10**6, rig.clock.time()).spent == 6
+    assert rig.ledger.budgets.use("entries/e", 10**6, rig.clock.time()).spent == 6
     await rig.stop()
 
 
