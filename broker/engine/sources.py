@@ -16,7 +16,6 @@ from broker.model.scopes import Scope
 from broker.policy.candidates import Candidates
 from broker.policy.gates import Gates
 from broker.policy.planner import plan_unlimited
-from broker.state.demand import SourceState
 from broker.state.ledger import Ledger
 from broker.state.snapshot import client_snapshot
 
@@ -31,7 +30,7 @@ class SourceReader:
         self._ledger = ledger
         self._credentials = credentials
         self._view = LedgerView(ledger, shadow)
-        self._state = ledger.demand.sources[source.name] = SourceState(source.speaks_for)
+        self._state = ledger.demand.add_source(source.name, source.speaks_for)
 
     async def keep_reading(self) -> None:
         while True:

@@ -125,8 +125,7 @@ class EntryUpkeep:
         idle, total = idle + margin, None if total is None else total + margin
         excess = _idle_excess(counts, idle, total, sum(stalled.values()) if counts.idle > idle else 0)
         running = counts.running - total if total is not None and removal is Removal.RUNNING else 0
-        # Pilots for which no request was ever seen were adopted; their request may be on its way.
-        if (not excess and running <= 0) or removal is Removal.NONE or (is_open and not client.demand_known):
+        if (not excess and running <= 0) or removal is Removal.NONE:
             return
         key, monotonic = (client.name, tag), self._snapshot.monotonic
         since = self._plan.excess_since[key] = self._entry.excess_since.get(key, monotonic)
@@ -180,8 +179,11 @@ def _beyond_request(
     config: Config, entry: str, client: ClientState
 ) -> Iterator[tuple[str | None, Counts, Sequence[Request]]]:
     """Where there are more pilots than requested. Requests with tags each answer for their own pilots."""
+    is_open = _is_open(config, entry, client.name)
+    if is_open and not client.demand_known:  # The request of adopted pilots may be on its way.
+        return
     tags = dict.fromkeys(request.tag for request in client.requests)
-    in_force = client.requests if _is_open(config, entry, client.name) else ()
+    in_force = client.requests if is_open else ()
     for tag in list(tags) if any(tags) else [None]:
         counts = client.counts if tag is None else client.tagged(tag)
         requests = [request for request in in_force if tag in (None, request.tag)]

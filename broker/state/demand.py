@@ -29,16 +29,14 @@ class SourceState:
     error: str | None = None
     by_pair: Mapping[Pair, Sequence[Request]] = field(default_factory=dict)
 
-    @property
-    def complete(self) -> bool:
-        return not (self.error or self.reading.partial)
-
 
 class Demand:
     """Requests put over REST are stored. The others are read afresh from their sources."""
 
     def __init__(self, config: Config, journal: Journal, marks: Marks, saved: Saved, clock: Clock) -> None:
         self.sources: dict[str, SourceState] = {}
+        self._incomplete: set[str] = set()  # Sources that are not read, or only in part.
+        self._joined: dict[str, frozenset[tuple[str, str]]] = {}  # By source, of those that know any.
         self._config = config
         self._journal = journal
         self._marks = marks
@@ -74,12 +72,12 @@ class Demand:
 
     def is_known(self, entry: str, client: str) -> bool:
         """False for a client that never asked here, and while a source of its demand cannot be read."""
-        return client in self.last_seen(entry) and all(
-            source.complete or not source.speaks_for(client) for source in self.sources.values()
+        return client in self.last_seen(entry) and not any(
+            self.sources[name].speaks_for(client) for name in self._incomplete
         )
 
     def has_joined(self, batch: str, job_id: str) -> bool:
-        return any((batch, job_id) in source.reading.joined for source in self.sources.values())
+        return any((batch, job_id) in joined for joined in self._joined.values())
 
     def put(self, request: Request) -> None:
         """Replace the stored request of that client at that entry."""
@@ -98,12 +96,16 @@ class Demand:
         source, by_pair = self.sources[name], defaultdict(list)
         for request in reading.requests:
             by_pair[self._config.renames.get(request.entry, request.entry), request.client].append(request)
-        before, was_complete = source.by_pair, source.complete
+        before = source.by_pair
         source.reading, source.error, source.by_pair = reading, error, dict(by_pair)
         for pair in {**before, **by_pair}:
             if before.get(pair) != by_pair.get(pair):
                 self._index(*pair)
-        if source.complete != was_complete:
+        self._joined.pop(name, None)
+        if reading.joined:
+            self._joined[name] = reading.joined
+        if bool(error or reading.partial) != (name in self._incomplete):
+            self._incomplete ^= {name}
             self._marks.mark_everything()
 
     def reconfigure(self, config: Config) -> None:
@@ -116,6 +118,11 @@ class Demand:
                 self._last_seen[entry].setdefault(client, at)
         for name, source in self.sources.items():
             self.read(name, source.reading, source.error)
+
+    def add_source(self, name: str, speaks_for: Callable[[str], bool]) -> SourceState:
+        self.sources[name] = SourceState(speaks_for)
+        self._incomplete.add(name)
+        return self.sources[name]
 
     def drop_source(self, name: str) -> None:
         self.read(name, Reading(()))
