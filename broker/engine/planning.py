@@ -50,6 +50,10 @@ class Planner:
             await self.update()
             pause = min(self._until - self._ledger.clock.time(), self._ledger.config.broker.interval)
             await wait_for(self._ledger.marks.changed, max(pause, _SHORTEST_PAUSE))
+            if len(self._ledger.marks.places) > _SLICE:
+                await asyncio.sleep(
+                    0.05
+                )  # A listing's departures follow in a moment; one plan does for both.
 
     async def update(self) -> None:
         """Plan for all that had changed before this call."""

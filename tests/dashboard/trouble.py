@@ -12,7 +12,6 @@ from broker.engine import Broker
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.requests import Notice, Reading
 from broker.model.scopes import Scope
-from broker.state.demand import SourceState
 from broker.status import metrics
 from tests.engine.rig import SECOND_BACKEND
 
@@ -67,5 +66,6 @@ async def make_trouble(rig):
     rig.hold(rig.jobs(entry="held")[:2], "no proxy")
     rig.world.queues["two"].down = 1
     notice = Notice("7 jobs fit no entry", "c")
-    rig.ledger.demand.sources["pool"] = SourceState(bool, Reading((), [notice]), "no collector")
+    rig.ledger.demand.add_source("pool", bool)
+    rig.ledger.demand.read("pool", Reading((), [notice]), "no collector")
     await rig.wait(400)
