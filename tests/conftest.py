@@ -22,6 +22,8 @@ SLOW = (
     "tests/bench/",
     "tests/engine/test_simulate.py",
     "test_histories_keep_the_promises",
+    "test_the_plan_in_force_is_the_full_plan",
+    "test_plans_are_as_recorded",
     "test_a_pilot_whose_end_is_unknown_keeps_its_reservation",
     "test_pilots_idle_for_two_days_still_count",
     "test_the_osg_factory_has_the_gatekeepers",

@@ -9,7 +9,7 @@ import structlog
 
 from broker import parts
 from broker.backends.protocol import BackendError
-from broker.engine.upkeep import Upkeep
+from broker.engine.upkeep import UpkeepRunner
 from broker.model.replies import Listing
 from broker.state.journal import Journal
 from broker.state.tracker import Tracker
@@ -88,9 +88,9 @@ def with_errors_as_empty_queues(patch):
 
 
 def without_the_condition_on_removal(patch):
-    remove = Upkeep.remove
+    remove = UpkeepRunner.remove
     patch.setattr(
-        Upkeep, "remove", lambda self, pilots, why, **_: remove(self, pilots, why, spare_started=False)
+        UpkeepRunner, "remove", lambda self, pilots, why, **_: remove(self, pilots, why, spare_started=False)
     )
 
 
