@@ -5,6 +5,7 @@ from decimal import Decimal
 from typing import NamedTuple
 
 from broker.model.pilots import Ending, PilotRef, Place, State
+from broker.model.work import Work
 
 
 class Terms(NamedTuple):
@@ -62,6 +63,7 @@ class Pilot:
     removal: str = ""  # Why the broker asked for its removal.
     ending: Ending | None = None
     ended_at_site: bool = False  # `Seen.ended`. It is not stored: a daemon's first listing has every pilot.
+    work: Work | None = None  # Its latest report. None means unknown, and never that it did nothing.
 
     @property
     def ref(self) -> PilotRef:

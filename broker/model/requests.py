@@ -6,6 +6,9 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Literal
 
+from broker.model.orders import Order
+from broker.model.work import Work
+
 REST = "rest"  # The `source` of requests that are put over the API.
 
 CredentialKind = Literal["scitoken", "proxy"]
@@ -76,3 +79,6 @@ class Reading:
     notices: Sequence[Notice] = ()
     joined: frozenset[tuple[str, str]] = frozenset()  # Batch and job id of pilots that are in their pool.
     partial: bool = False  # Part of the demand could not be read, so no pilot counts as excess.
+    # By back end and job id: what the client's live pilots report in their pool, and what to tell them.
+    work: Mapping[tuple[str, str], Work] = field(default_factory=dict)
+    orders: Mapping[tuple[str, str], Order] = field(default_factory=dict)

@@ -1,5 +1,7 @@
 """The slot that a pilot offers. The glidein advertises it, and the pool source matches jobs against it."""
 
+import re
+
 from broker.config.effective import Config
 from broker.config.fields import Scalar
 from broker.config.launches import MEMORY_PER_CPU
@@ -17,6 +19,24 @@ SUB_ENTRY = "GLIDEIN_Sub_Entry"
 CLIENT = "GLIDEIN_Client"
 BACKEND = "GLIDEIN_Backend"
 JOB_ID = "GLIDEIN_Job_Id"
+WORK = "GLIDEIN_Work"  # Its latest report, as `parse_work` reads it.
+
+# A part of every glidein's START. A job's run time has several names; the first that is set counts.
+_RUN_TIMES = ("MaxRuntime", "MaxWallTimeMins * 60", "AllowedExecuteDuration", "AllowedJobDuration")
+_RUN_TIME = "".join(f"isReal(TARGET.{each} * 1.0) ? TARGET.{each} : " for each in _RUN_TIMES) + "0"
+FINISHES_IN_TIME = f"time() + ({_RUN_TIME}) <= GLIDEIN_ToDie"
+
+_DETECTED = re.compile(
+    r"Machine|Name|Arch|Microarch|OpSys\w*|Utsname\w*|Kernel\w*|Condor(Version|Platform)|CPU(Family|ModelNumber)"
+    r"|has_(avx|sse|ssse)\w*|Has(Container|Singularity|Docker|DockerURL|SIF|SandboxImage|Java|UserNamespaces)"
+    r"|HasFileTransferPluginMethods|(Singularity|Docker|Java)Version|AvailableGPUs|GPUs_\w+",
+    re.IGNORECASE,
+)
+
+
+def is_detected(attribute: str) -> bool:
+    """Whether HTCondor finds it out on the node. A configured value is then only the broker's first guess."""
+    return bool(_DETECTED.fullmatch(attribute))
 
 
 def shape_of(pilot: PilotSettings) -> Shape:
