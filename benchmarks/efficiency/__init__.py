@@ -1,0 +1,1 @@
+"""The broker beside COBalD/TARDIS. See __main__.py, and docs/efficiency.md for the method."""
