@@ -35,7 +35,8 @@ test: .venv/has-tools
 FLOOR_TESTS = tests/end_to_end/test_schedds.py::test_a_pilot_goes_through_the_factory_to_the_ce_and_its_end_is_recorded \
   tests/web/test_controls.py::test_a_limit_binds_at_each_of_the_six_scopes_until_it_is_reset \
   tests/engine/test_simulate.py::test_the_seed_decides tests/store/test_statements.py tests/config/test_commands.py \
-  tests/glideinwms/test_inbox.py tests/glideinwms/test_import.py tests/dashboard/test_metrics.py
+  tests/glideinwms/test_inbox.py tests/glideinwms/test_import.py tests/dashboard/test_metrics.py \
+  tests/orders/test_collector.py
 floors: .venv/has-tools
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/floors
 	$(BIN)/uv pip install --python .venv/floors --resolution lowest-direct --editable '.[postgresql]'

@@ -59,10 +59,24 @@ def drain(
     where: Where,
     how: ChangeOptions,
     running: Annotated[bool, option("--running", "Also remove pilots that have started.")] = False,
+    retire: Annotated[
+        bool, option("--retire", "Running glideins finish their payloads, start none, and leave.")
+    ] = False,
+    deadline: Annotated[
+        str | None,
+        option("--deadline WHEN", 'With --retire: end what still runs after 2h, or at "2031-03-01 08:00".'),
+    ] = None,
     ttl: ForOption = None,
 ) -> None:
     """Stop submission, and remove idle pilots."""
-    _show(api, "Draining", api.change("POST", "/drain", how, where.query, ttl=ttl, running=running))
+    if retire and running:
+        bad_usage(
+            "--retire lets payloads finish, and --running ends them. For both, use --retire --deadline."
+        )
+    if deadline is not None and not retire:
+        bad_usage("--deadline needs --retire.")
+    body = {"ttl": ttl, "running": running, "retire": retire, "deadline": _duration_or_moment(deadline)}
+    _show(api, "Draining", api.change("POST", "/drain", how, where.query, **body))
 
 
 @command(app)
@@ -82,7 +96,8 @@ def downtime(
     end: Annotated[str | None, option("--end/--until TIME", "As --start. Default: no end.")] = None,
     ttl: ForOption = None,
     ahead: Annotated[
-        bool, option("--drain-ahead", "Send no pilot that would run into the downtime.")
+        bool,
+        option("--drain-ahead", "Send no pilot that would run into it, and have glideins gone by its start."),
     ] = False,
     cancel: Annotated[bool, option("--cancel", "Lift the scopes' downtimes instead.")] = False,
 ) -> None:
@@ -117,6 +132,14 @@ def _limit(word: str) -> tuple[str, object]:
     return key, number
 
 
+def _duration_or_moment(text: str | None) -> str | None:
+    try:
+        parse_duration(text or "")
+    except ValueError:
+        return _moment(text)
+    return text
+
+
 def _moment(text: str | None) -> str | None:
     if text is None:
         return None
@@ -146,6 +169,8 @@ def _in_words(action: str, reply: Json) -> None:
     say(f"{action} {names}." if scopes else "There was nothing to lift.")
     if reply["removes"]:
         say(f"Pilots to be removed: {reply['removes']}.")
+    if reply["retires"]:
+        say(f"Glideins told to retire: {reply['retires']}.")
     for warning in reply["warnings"]:
         say(f"! {warning}.")
     if "limits" in action:

@@ -47,6 +47,7 @@ def print_budgets(budgets: Sequence[Json]) -> None:
 def print_closures(closures: Sequence[Json]) -> None:
     def kind(each: Json) -> object:
         more = ", drained ahead" * each["drain_ahead"] + ", running too" * each["remove_running"]
+        more += ", retiring" * each["retire"] + (f" by {when(each['deadline'])}" if each["deadline"] else "")
         return each["kind"] + more
 
     shown = [each | {"from": when(each["start"])} for each in closures]

@@ -26,6 +26,7 @@ from broker.engine import Broker
 from broker.engine.engine import Engine, ReloadError
 from broker.engine.parts import Parts
 from broker.model.records import AuditRecord
+from broker.orders.sender import CollectorSender
 from broker.state.clock import Clock
 from broker.status.views import last_plan
 from broker.store.changes import Saved
@@ -35,7 +36,13 @@ from broker.web.server import serve
 
 log = structlog.get_logger()
 
-PARTS = Parts(parts.make_backend, parts.make_sources, parts.make_batch, read_output=parts.read_output)
+PARTS = Parts(
+    parts.make_backend,
+    parts.make_sources,
+    parts.make_batch,
+    read_output=parts.read_output,
+    make_sender=CollectorSender,
+)
 _SECONDS_TO_STOP = 4
 
 

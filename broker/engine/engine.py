@@ -5,6 +5,7 @@ import random
 from collections import defaultdict
 from collections.abc import Collection, Container, Coroutine, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import structlog
@@ -14,6 +15,7 @@ from broker.config.effective import Config
 from broker.config.tables import BackendSettings
 from broker.demand.protocol import Source
 from broker.engine.credentials import CredentialReader, files_of_entries
+from broker.engine.orders import Dispatcher
 from broker.engine.parts import Parts
 from broker.engine.planning import Planner
 from broker.engine.runner import Runner, queue_of
@@ -54,6 +56,7 @@ class Engine:
         self.ledger = Ledger(config, store, saved, clock, rng)
         self.planner = Planner(self.ledger, rng, shadow)
         self.credentials = CredentialReader(self.ledger, parts.read_credential)
+        self.orders = Dispatcher(self.ledger, saved, parts.make_sender, partial(self._spawn, self))
         self.read_output = parts.read_output
         self._parts = parts
         self._rng = rng
@@ -93,6 +96,8 @@ class Engine:
                 self.planner.keep_planning,
             ):
                 self._spawn(self, work())
+            if not self.shadow:
+                self._spawn(self, self.orders.keep_dispatching())
             for runner in self.runners.values():
                 self._start(runner)
             for reader in self.readers.values():

@@ -10,6 +10,7 @@ from broker.backends.protocol import Backend, Batch, Logs
 from broker.config.effective import Config
 from broker.demand.protocol import Source
 from broker.engine.credentials import ReadCredential
+from broker.engine.orders import MakeSender
 from broker.model.pilots import Place
 from broker.model.requests import Request
 from broker.state import credentials
@@ -38,3 +39,4 @@ class Parts:
     stage: Callable[[Backend[Any, Any], Batch[Any]], None] = stage_files
     read_output: Callable[[Logs], Logs] = lambda logs: logs
     read_credential: ReadCredential = credentials.read_credential
+    make_sender: MakeSender | None = None  # Without it, glideins get no orders.

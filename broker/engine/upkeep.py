@@ -1,16 +1,18 @@
 """Removes and releases pilots at one back end, as the plan or an operator says."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import structlog
 
 from broker.backends.protocol import Backend, BackendError
-from broker.model.controls import Closure
+from broker.engine.orders import STAYING
+from broker.model.controls import Closure, ClosureKind
 from broker.model.pilots import Place, State
 from broker.model.records import BatchRecord, Pilot, Terms
 from broker.model.scopes import Scope
+from broker.policy.orders import order_of
 from broker.policy.plan import EntryPlan
 from broker.policy.releases import withheld
 from broker.policy.upkeep import is_drained, may_be_running
@@ -37,16 +39,28 @@ def check_releases(ledger: Ledger, pilots: Iterable[Pilot]) -> Releases:
     return Releases(admitted, {pilot: reasons[pilot.id] for pilot in held if pilot.id in reasons})
 
 
-def count_drained(ledger: Ledger, drains: Mapping[Scope, Closure], entry: str) -> tuple[int, int]:
-    """The entry's pilots that these drains would remove, and those spared because they may be running."""
-    settings, drained, spared = ledger.config.upkeep_of(entry), 0, 0
+def count_closed(
+    ledger: Ledger, closures: Mapping[Scope, Closure], entry: str, takes_orders: Callable[[Pilot], bool]
+) -> Counter[str]:
+    """What these closures would do to the entry's pilots.
+
+    A drain's are `removed`, or `spared` because they may be running. Those that stay and are to retire
+    are `told`, or `untold` if they take no orders.
+    """
+    settings, now, counts = ledger.config.upkeep_of(entry), ledger.clock.time(), Counter[str]()
     for place in ledger.pilots.places(entry):
-        if drain := next(filter(None, map(drains.get, ledger.config.scopes_of(place))), None):
-            for state in State if drain.remove_running else (State.IDLE, State.IN_DOUBT):
-                for pilot in (pilot_state(ledger, each) for each in ledger.pilots.at(place, state)):
-                    drained += is_drained(pilot, drain, settings)
-                    spared += not drain.remove_running and may_be_running(pilot, settings)
-    return drained, spared
+        if not (closure := next(filter(None, map(closures.get, ledger.config.scopes_of(place))), None)):
+            continue
+        drains, retires = closure.kind is ClosureKind.DRAIN, closure.retire or closure.drain_ahead
+        for state in STAYING if retires or closure.remove_running else (State.IDLE, State.IN_DOUBT):
+            for pilot in ledger.pilots.at(place, state):
+                if drains and is_drained(pilot_state(ledger, pilot), closure, settings, now):
+                    counts["removed"] += 1
+                elif retires and order_of([closure], pilot.terms.walltime, pilot.submitted, now):
+                    counts["told" if takes_orders(pilot) else "untold"] += 1
+                elif drains:
+                    counts["spared"] += may_be_running(pilot_state(ledger, pilot), settings)
+    return counts
 
 
 class UpkeepRunner:

@@ -39,8 +39,13 @@ class Closure:
     start: float
     until: float | None = None
     reason: str = ""
-    drain_ahead: bool = False  # A downtime also holds back pilots that would run into it.
+    drain_ahead: bool = False  # A downtime also holds back and retires pilots that would run into it.
     remove_running: bool = False  # A drain also removes pilots that have started.
+    retire: bool = False  # A drain also tells glideins to start no payload, and to leave after the last.
+    deadline: float | None = None  # When a drain that retires removes what still runs.
+
+    def removes_running(self, now: float) -> bool:
+        return self.remove_running or (self.deadline is not None and self.deadline <= now)
 
 
 Control = Override | Closure

@@ -1,5 +1,7 @@
 """Orders: what the broker tells a running glidein, through the glidein's own pool."""
 
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -13,3 +15,28 @@ class Order(NamedTuple):
     min_cpus: int = 0
     min_memory: int = 0  # MB
     min_gpus: int = 0
+
+    def merged(self, other: "Order") -> "Order":
+        """The stricter of the two in every respect."""
+        return Order(
+            _earlier(self.retire_at, other.retire_at),
+            _earlier(self.end_by, other.end_by),
+            self.leave_if_idle or other.leave_if_idle,
+            max(self.min_cpus, other.min_cpus),
+            max(self.min_memory, other.min_memory),
+            max(self.min_gpus, other.min_gpus),
+        )
+
+
+Orders = Mapping[tuple[str, str], Order]  # By back end and job id.
+
+
+class Destination(NamedTuple):
+    """One collector, and the token with which glideins join it."""
+
+    collector: str
+    token_file: Path
+
+
+def _earlier(one: float | None, other: float | None) -> float | None:
+    return other if one is None else one if other is None else min(one, other)

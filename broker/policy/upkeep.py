@@ -27,9 +27,9 @@ def may_be_running(pilot: PilotState, settings: Upkeep) -> bool:
     )
 
 
-def is_drained(pilot: PilotState, drain: Closure, settings: Upkeep) -> bool:
+def is_drained(pilot: PilotState, drain: Closure, settings: Upkeep, now: float) -> bool:
     """Whether the drain removes the pilot, once its queue has shown it."""
-    if drain.remove_running:
+    if drain.removes_running(now):
         return pilot.state is not State.LEAVING
     return (
         pilot.state in (State.IDLE, State.IN_DOUBT)
@@ -46,8 +46,8 @@ def states_to_review(
     for each in client.places:
         if lifetime is not None and each.idle_since is not None and now - each.idle_since >= lifetime:
             states.add(State.IDLE)
-        for drain in _drains(config, closures, each.place) if closures else ():
-            states.update(State if drain.remove_running else [State.IDLE])
+        for drain in drains_at(config, closures, each.place) if closures else ():
+            states.update(State if drain.removes_running(now) else [State.IDLE])
     for _, _, requests in _beyond_request(config, entry, client):
         states.update([State.IDLE, State.RUNNING] if _removal(requests) is Removal.RUNNING else [State.IDLE])
     return states
@@ -105,16 +105,17 @@ class EntryUpkeep:
 
     def _drained(self, client: ClientState) -> None:
         for each in client.places if client.pilots and self._snapshot.closures else ():
-            for drain in _drains(self._snapshot.config, self._snapshot.closures, each.place):
+            for drain in drains_at(self._snapshot.config, self._snapshot.closures, each.place):
                 self._plan.upkeep_due = True
+                running = drain.removes_running(self._snapshot.now)
                 pilots = [
                     pilot
                     for pilot in client.pilots
                     if pilot.place == each.place
-                    and (pilot.job_id if drain.remove_running else pilot.listed)
-                    and is_drained(pilot, drain, self._settings)
+                    and (pilot.job_id if running else pilot.listed)
+                    and is_drained(pilot, drain, self._settings, self._snapshot.now)
                 ]
-                self._remove(pilots, f"{drain.scope} was drained {signature(drain)}", drain.remove_running)
+                self._remove(pilots, f"{drain.scope} was drained {signature(drain)}", running)
 
     def _excess(
         self, client: ClientState, tag: str | None, counts: Counts, requests: Sequence[Request]
@@ -164,7 +165,7 @@ class EntryUpkeep:
                 self._plan.removals[pilot.id] = PlannedRemoval(why, spare_started=not running)
 
 
-def _drains(config: Config, closures: Closures, place: Place) -> Iterator[Closure]:
+def drains_at(config: Config, closures: Closures, place: Place) -> Iterator[Closure]:
     """The drain in force in each of the place's scopes."""
     for scope in config.scopes_of(place):
         yield from [each for each in closures.get(scope, ()) if each.kind is ClosureKind.DRAIN][-1:]

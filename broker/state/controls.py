@@ -12,7 +12,9 @@ import structlog
 from broker.config.effective import Config
 from broker.model.controls import IN_FILE, Closure, ClosureKind, Control, Override, signature
 from broker.model.limits import BUDGET
+from broker.model.records import Pilot
 from broker.model.scopes import Scope
+from broker.policy.orders import order_of, retiring_closures
 from broker.state.journal import Journal, from_note
 from broker.state.marks import Marks
 from broker.store.changes import Saved
@@ -87,6 +89,18 @@ class Controls:
     def closures(self, scope: Scope) -> list[Closure]:
         """Also those that have not begun."""
         return [each for each in self._of(scope) if isinstance(each, Closure)]
+
+    def retiring(self) -> dict[Scope, list[Closure]]:
+        """All closures of each scope in which one retires glideins, now or later."""
+        found = ((scope, self.closures(scope)) for scope in self._by_scope)
+        return {scope: own for scope, own in found if any(each.retire or each.drain_ahead for each in own)}
+
+    def is_retiring(self, config: Config, pilot: Pilot, now: float) -> bool:
+        """Whether a drain or a downtime bids the pilot start no more payloads. It may take no orders."""
+        closures = {scope: self.closures(scope) for scope in config.scopes_of(pilot.place)}
+        own = retiring_closures(config, closures, pilot.place)
+        order = order_of(own, pilot.terms.walltime, pilot.submitted, now)
+        return order is not None and order.retire_at is not None and order.retire_at <= now
 
     def _of(self, scope: Scope) -> list[Control]:
         """The longest first, so that the last of each subject is the one in force."""
@@ -164,7 +178,7 @@ class Controls:
             if self._now < _end(change) <= now:
                 log.info("ran out", scope=change.scope, what=_subject(change).split()[0], who=change.who)
             if self._next_time(change) <= now:
-                self._marks.mark(change.scope)
+                self._mark(change)
         self._now = now
         return min(map(self._next_time, self._stored()), default=inf)
 
@@ -175,11 +189,18 @@ class Controls:
                 self.drop(change)
 
     def _next_time(self, change: Control) -> float:
-        times = _end(change), change.start if isinstance(change, Closure) else inf
+        times = [_end(change)]
+        if isinstance(change, Closure):
+            times += [change.start, change.deadline or inf]
         return min((time for time in times if time > self._now), default=inf)
 
-    def _note(self, change: Control, key: str, value: Control | None) -> None:
+    def _mark(self, change: Control) -> None:
         self._marks.mark(change.scope)
+        if isinstance(change, Closure):
+            self._marks.orders_changed.set()
+
+    def _note(self, change: Control, key: str, value: Control | None) -> None:
+        self._mark(change)
         if self._journal is not None:
             self._journal.note("override" if isinstance(change, Override) else "closure", key, value)
 
@@ -188,4 +209,5 @@ def _shifted(change: Control, seconds: float) -> Control:
     until = None if change.until is None else change.until + seconds
     if isinstance(change, Override):
         return replace(change, at=change.at + seconds, until=until)
-    return replace(change, start=change.start + seconds, until=until)
+    deadline = None if change.deadline is None else change.deadline + seconds
+    return replace(change, start=change.start + seconds, until=until, deadline=deadline)

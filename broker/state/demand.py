@@ -9,6 +9,7 @@ import structlog
 
 from broker.config.effective import Config
 from broker.model import scopes
+from broker.model.orders import Orders
 from broker.model.requests import Reading, Request
 from broker.state.clock import Clock
 from broker.state.journal import Journal, from_note
@@ -28,6 +29,7 @@ class SourceState:
     reading: Reading = field(default_factory=lambda: Reading((), partial=True))
     error: str | None = None
     by_pair: Mapping[Pair, Sequence[Request]] = field(default_factory=dict)
+    orders: Orders = field(default_factory=dict)  # Those of its reading, unless they are stale.
 
 
 class Demand:
@@ -96,6 +98,11 @@ class Demand:
         source, by_pair = self.sources[name], defaultdict(list)
         for request in reading.requests:
             by_pair[self._config.renames.get(request.entry, request.entry), request.client].append(request)
+        # Unlike requests, orders do not stand when a source that fails only repeats them.
+        stale = error or (reading.partial and reading.orders is source.reading.orders)
+        if (orders := {} if stale else reading.orders) != source.orders:
+            source.orders = orders
+            self._marks.orders_changed.set()
         before = source.by_pair
         source.reading, source.error, source.by_pair = reading, error, dict(by_pair)
         for pair in {**before, **by_pair}:

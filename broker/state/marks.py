@@ -15,6 +15,7 @@ class Marks:
         self.changed = asyncio.Event()
         self.next_expiry = -inf  # When a request, control or credential next begins or runs out.
         self.expiry_moved = asyncio.Event()
+        self.orders_changed = asyncio.Event()
 
     def mark(self, scope: Scope) -> None:
         self.scopes.add(scope)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from broker.engine.commands.base import cooperatively
+from broker.engine.orders import TAKE_NO_ORDERS
 from broker.engine.upkeep import check_releases
 from broker.model import scopes
 from broker.model.controls import signature
@@ -30,7 +31,7 @@ FaultLevel = Literal["error", "warning", "forecast"]
 Level = FaultLevel | Literal["obstacle", "info"]
 # Warnings of one level are shown in this order.
 FaultCode = Literal[
-    "database", "backend", "budget", "source", "notice", "credential", "backoff", "held", "stall"
+    "database", "backend", "budget", "source", "notice", "credential", "orders", "backoff", "held", "stall"
 ]
 
 _BUDGET_AHEAD = 7 * 86400  # For a budget that never renews.
@@ -149,8 +150,35 @@ def _closed(entry: EntryPicture) -> Found:
     for scope in entry.scopes:
         for closure in entry.engine.ledger.controls.closures(scope):
             text = f"{scope} has a {closure.kind} from {format_time(closure.start)}, set {signature(closure)}"
+            if closure.deadline is not None:
+                text += f"; what still runs at {format_time(closure.deadline)} is removed"
             code = "downtime" if closure.kind == "downtime" else "paused"
             yield Condition(_obstacle_if(closure.start <= entry.now), code, scope, text)
+
+
+@_note
+def _retiring(entry: EntryPicture) -> Found:
+    ledger, orders = entry.engine.ledger, entry.engine.orders
+    for client in entry.clients if ledger.controls.retiring() else ():
+        running = ledger.pilots.of(entry.name, client, State.RUNNING)
+        due = [each for each in running if ledger.controls.is_retiring(ledger.config, each, entry.now)]
+        scope = scopes.entry_client(entry.name, client)
+        if told := sum(map(orders.reaches, due)):
+            text = f"{told} running are told to retire: to start no payload, and leave after the last"
+            yield Condition("info", "retiring", scope, text, client)
+        if untold := len(due) - told:
+            text = f"{untold} running cannot be told to retire, as they {TAKE_NO_ORDERS}"
+            yield Condition("info", "retiring", scope, text, client)
+
+
+@_fault
+def _orders(picture: Picture) -> Found:
+    for destination, outbox in picture.engine.orders.outboxes.items():
+        if outbox.error:
+            text = f"orders for glideins do not reach the collector {destination.collector}: {outbox.error}"
+            # A daemon that withdraws its predecessor's orders does not know whose they were.
+            entries, details = sorted(outbox.entries), None if outbox.entries else ()
+            yield Condition("warning", "orders", destination.collector, text, None, entries, details=details)
 
 
 @_fault

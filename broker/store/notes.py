@@ -12,6 +12,7 @@ from sqlalchemy import Connection, select
 from broker.model.controls import Closure, Override
 from broker.model.health import Health, HealthKey
 from broker.model.limits import OVERRIDE_KEYS
+from broker.model.orders import Destination
 from broker.model.requests import Request
 from broker.store import tables
 from broker.store.checks import DamagedRow, checked
@@ -27,6 +28,7 @@ _TYPE_OF_KIND: dict[str, Any] = {
     "export": tuple[int, int, list[int]],
     "health": Health,
     "listed": str,
+    "orders": Destination,
     "override": Override,
     "request": Request,
     "request_seen": float,

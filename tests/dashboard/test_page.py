@@ -174,6 +174,9 @@ async def test_the_form_sets_limits_and_pauses_and_survives_a_refresh(page, daem
     await press(page, "Pause")
     await shows_as_text(page, card(page, "Set by operators"))
     assert [each["scope"] for each in daemon.status()["closures"]] == ["entries/north/sub_entries/ce2"]
+    await form.get_by_label("Retire within").fill("2h")
+    await press(page, "Retire")
+    await expect(card(page, "Set by operators")).to_contain_text("glideins retire before")
     await press(page, "Resume")
     await expect(card(page, "Set by operators")).to_have_count(0)
     assert daemon.token not in await page.content()

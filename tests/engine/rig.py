@@ -70,6 +70,7 @@ class Rig:
         self.store = InlineStore()
         self.backend_type = ModelBackend
         self.sources = parts.make_sources
+        self.make_sender = None
         self._rng = rng or random.Random(2)
         self.shadow = False
         self._task = None
@@ -88,6 +89,7 @@ class Rig:
             self.sources,
             model_batch,
             stage_nothing,
+            make_sender=self.make_sender,
         )
         self.engine = Engine(
             config,

@@ -1,12 +1,13 @@
 """Commands that show and override limits, and that close and open scopes."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Annotated, Self
 
-from pydantic import AwareDatetime, Field, model_validator
+from pydantic import AwareDatetime, Discriminator, Field, Tag, model_validator
 
 from broker.config.tables import with_limit_fields
 from broker.engine.commands.base import Commands, cooperatively
@@ -25,7 +26,8 @@ from broker.engine.commands.models import (
 from broker.engine.commands.selection import Selection, entries_in, existing, select
 from broker.engine.commands.tokens import Caller
 from broker.engine.engine import Engine
-from broker.engine.upkeep import count_drained
+from broker.engine.orders import TAKE_NO_ORDERS
+from broker.engine.upkeep import count_closed
 from broker.model import controls as stored
 from broker.model import scopes
 from broker.model.controls import IN_FILE, ClosureKind, Control
@@ -38,6 +40,11 @@ from broker.state.quotas import Quotas
 Moment = Annotated[
     AwareDatetime, Field(gt=datetime(2000, 1, 1, tzinfo=UTC), lt=datetime(2200, 1, 1, tzinfo=UTC))
 ]
+DurationOrTime = Annotated[
+    Annotated[Lifetime, Tag("duration")] | Annotated[Moment, Tag("time")],
+    Discriminator(lambda value: "time" if "-" in str(value) else "duration"),
+]
+_PUBLISH_TIMEOUT = 5  # Seconds that a command waits for collectors.
 
 
 class Target(Selection, DryRun):
@@ -85,6 +92,10 @@ class NewLimits(with_limit_fields(Temporary)):  # type: ignore[misc]
 
 class Drain(Temporary):
     running: bool = Field(False, description="Also remove pilots that have started.")
+    retire: bool = Field(False, description="Running glideins finish their payloads, start none, and leave.")
+    deadline: DurationOrTime | None = Field(
+        None, description="With `retire`: after how long, or when, what still runs is evicted and removed."
+    )
 
 
 class Downtime(Temporary):
@@ -92,7 +103,9 @@ class Downtime(Temporary):
 
     start: Moment | None = Field(None, description="Default: now.")
     until: Moment | None = None
-    drain_ahead: bool = Field(False, description="Hold back pilots that would run into the downtime.")
+    drain_ahead: bool = Field(
+        False, description="Hold back pilots that would run into it, and have glideins gone by its start."
+    )
 
 
 class Effect(Reply):
@@ -120,6 +133,8 @@ class Change(Limits):
     closures: list[Closure]
     effects: list[Effect]
     removes: int = Field(description="The pilots that a drain removes.")
+    retires: int = Field(description="The glideins that are told to retire.")
+    cannot_retire: int = Field(description="The pilots that should retire, but take no orders.")
     warnings: list[str]
 
 
@@ -168,9 +183,12 @@ class ControlCommands(Commands):
         return await self._close(caller, where, _closure(caller, ClosureKind.PAUSE, self.now, how))
 
     async def drain(self, caller: Caller, where: Target, how: Drain) -> Change:
-        """Stop submission, and remove idle pilots."""
+        """Stop submission, and remove idle pilots. Running ones stay, retire, or are removed too."""
+        if how.retire and how.running:
+            raise Invalid("give retire, which lets payloads finish, or running, which ends them; not both")
         closure = _closure(caller, ClosureKind.DRAIN, self.now, how)
-        return await self._close(caller, where, replace(closure, remove_running=how.running))
+        closure = replace(closure, remove_running=how.running, retire=how.retire)
+        return await self._close(caller, where, replace(closure, deadline=_deadline(closure, how)))
 
     async def downtime(self, caller: Caller, where: Target, how: Downtime) -> Change:
         """Stop submission between two times."""
@@ -217,7 +235,7 @@ class ControlCommands(Commands):
         put: Sequence[Control] = (),
         drop: Sequence[Control] = (),
     ) -> Change:
-        removes, spared = await self._drained(put)
+        counts = await self._count_closed(put)
         # Nothing awaits until the whole change is made and recorded, so no plan sees a part of it.
         controls = self._ledger.controls.draft() if how.dry_run else self._ledger.controls
         for control in drop:
@@ -231,11 +249,13 @@ class ControlCommands(Commands):
             self.engine.list_soon(details)
 
         warnings = list(self._unknown_clients(selected))
-        if spared:
+        if spared := counts["spared"]:
             warnings.append(
                 f"{spared} idle pilots stay, as they have reached their site and may be running: "
                 "`remove --state idle --running` takes them"
             )
+        if untold := counts["untold"]:
+            warnings.append(f"{untold} pilots cannot be told to retire, as they {TAKE_NO_ORDERS}")
         related = cooperatively(await self._related(selected))
         reply = Change(
             dry_run=how.dry_run,
@@ -245,19 +265,36 @@ class ControlCommands(Commands):
             limits=await self._limits(selected, controls),
             closures=[Closure.model_validate(each) async for at in related for each in controls.closures(at)],
             effects=await self._effects(controls, selected) if how.dry_run else [],
-            removes=removes,
+            removes=counts["removed"],
+            retires=counts["told"],
+            cannot_retire=counts["untold"],
             warnings=warnings,
         )
         if not how.dry_run:
             await self._store()
+            reply.warnings += await self._unpublished([*put, *drop])
         return reply
 
-    async def _drained(self, put: Sequence[Control]) -> tuple[int, int]:
+    async def _count_closed(self, put: Sequence[Control]) -> Counter[str]:
         closures = (each for each in put if isinstance(each, stored.Closure))
-        drains = {each.scope: each for each in closures if each.kind is ClosureKind.DRAIN}
-        entries = cooperatively(await entries_in(self.engine, drains) if drains else ())
-        counts = [count_drained(self._ledger, drains, entry) async for entry in entries]
-        return sum(removes for removes, _ in counts), sum(spared for _, spared in counts)
+        acting = {each.scope: each for each in closures if each.kind is ClosureKind.DRAIN or each.drain_ahead}
+        counts = Counter[str]()
+        async for entry in cooperatively(await entries_in(self.engine, acting) if acting else ()):
+            counts += count_closed(self._ledger, acting, entry, self.engine.orders.reaches)
+        return counts
+
+    async def _unpublished(self, changes: Sequence[Control]) -> list[str]:
+        """Waits until collectors have the orders that follow from a change, and names those that lag."""
+        closures = (each for each in changes if isinstance(each, stored.Closure))
+        changed = [each.scope for each in closures if each.kind is not ClosureKind.PAUSE]
+        if not changed:
+            return []
+        late = await self.engine.orders.unpublished(await entries_in(self.engine, changed), _PUBLISH_TIMEOUT)
+        return [
+            f"the glideins of {each.destination.collector} have not been told yet, and the broker keeps "
+            f"trying: {each.error or f'no answer within {_PUBLISH_TIMEOUT}s'}"
+            for each in late
+        ]
 
     async def _related(self, selected: list[Scope] | None) -> Collection[Scope]:
         """The selected scopes, and all scopes of their entries. None selects every scope in use."""
@@ -322,6 +359,19 @@ def limits_of(engine: Engine, scope: Scope, controls: Controls | None = None) ->
 def _closure(caller: Caller, kind: ClosureKind, start: float, how: Temporary) -> stored.Closure:
     """Its scope is still to be filled in."""
     return stored.Closure(Scope.of(), kind, caller.name, start, how.ttl and start + how.ttl, how.reason)
+
+
+def _deadline(drain: stored.Closure, how: Drain) -> float | None:
+    if how.deadline is None:
+        return None
+    if not how.retire:
+        raise Invalid("a deadline needs retire")
+    deadline = how.deadline.timestamp() if isinstance(how.deadline, datetime) else drain.start + how.deadline
+    if deadline <= drain.start:
+        raise Invalid(f"the deadline, {format_time(deadline)}, has passed")
+    if drain.until is not None and deadline >= drain.until:
+        raise Invalid(f"the deadline, {format_time(deadline)}, is not before the drain's end")
+    return deadline
 
 
 def _shown(control: Control) -> Override | Closure:

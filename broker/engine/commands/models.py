@@ -108,6 +108,8 @@ class Closure(Reply):
     reason: str
     drain_ahead: bool
     remove_running: bool
+    retire: bool
+    deadline: Time | None
 
 
 class Limit(Reply):

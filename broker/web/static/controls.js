@@ -1,4 +1,4 @@
-// The form that sets limits, pauses and resumes.
+// The form that sets limits, pauses, drains and resumes.
 
 import { call, pathOf } from "./api.js";
 import { h } from "./dom.js";
@@ -53,10 +53,11 @@ export class Controls {
         field("Scope", h("select", { onchange: choose }, [...scopes].map(option)), "wide"),
         [...KEYS, ...(limits.has("budget") ? ["budget"] : [])].map(limit),
         field("For (30m, 2h, 1d)", h("input", { name: "ttl", placeholder: "for good", autocomplete: "off" })),
+        field("Retire within", h("input", { name: "deadline", placeholder: "no deadline", autocomplete: "off" })),
         field("Reason", h("input", { name: "reason", maxlength: 500, autocomplete: "off" }), "wide"),
         !this.app.mayWrite && tokenField(),
         buttons(button("set", "Set limits", "primary"), button("preview", "Preview"), button("reset", "Reset to the file")),
-        buttons(button("pause", "Pause"), button("resume", "Resume")),
+        buttons(button("pause", "Pause"), button("drain", "Drain"), button("retire", "Retire"), button("resume", "Resume")),
         h("output", { class: `wide ${this.outcome?.tone ?? ""}` }, this.outcome?.text),
       ),
     );
@@ -67,13 +68,13 @@ export class Controls {
     if (this.busy) return;
     const [form, action] = [event.target, event.submitter.value];
     const given = [...new FormData(form)].map(([name, value]) => [name, value.trim()]).filter(([, value]) => value);
-    const { token, ttl, reason, ...limits } = Object.fromEntries(given);
+    const { token, ttl, reason, deadline, ...limits } = Object.fromEntries(given);
     this.busy = true;
     this.outcome = null;
     this.app.render();
     try {
       if (token) await this.app.signIn(token);
-      this.outcome = { tone: "good", text: await ACTIONS[action](this.scope, limits, { ttl, reason }) };
+      this.outcome = { tone: "good", text: await ACTIONS[action](this.scope, limits, { ttl, reason }, deadline) };
       if (action !== "preview") for (const input of form.querySelectorAll("input")) input.value = "";
     } catch (error) {
       if (error.refused) this.app.caller = null; // So that the form asks for another token.
@@ -91,6 +92,12 @@ function patchLimits(scope, limits, terms, query) {
   ]);
   if (!values.length) throw new Error("give at least one limit");
   return call("PATCH", `${pathOf(scope)}/limits`, { query, body: { ...Object.fromEntries(values), ...terms } });
+}
+
+async function drain(scope, body) {
+  const { removes, retires, warnings } = await call("POST", "drain", { query: { scope }, body });
+  const running = body.retire ? `Glideins told to retire: ${number(retires)}.` : "Running pilots stay.";
+  return [`Draining ${scope}. Pilots to be removed: ${number(removes)}.`, running, ...warnings.map(sentence)].join(" ");
 }
 
 // Each returns a sentence on what it did.
@@ -115,6 +122,8 @@ const ACTIONS = {
     await call("POST", "pause", { query: { scope }, body: terms });
     return `Paused ${scope}. Its pilots stay.`;
   },
+  drain: (scope, _, terms, deadline) => drain(scope, { ...terms, deadline }),
+  retire: (scope, _, terms, deadline) => drain(scope, { ...terms, deadline, retire: true }),
   async resume(scope, _, { reason }) {
     const { lifted, warnings } = await call("POST", "resume", { query: { scope }, body: { reason } });
     const done = lifted.length ? `Resumed ${scope}.` : `There is no pause or drain at ${scope}.`;

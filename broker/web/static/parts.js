@@ -84,8 +84,11 @@ export const begun = (closure) => new Date(closure.start) <= Date.now();
 export function changes(closures, overrides) {
   const row = (change, what, text) =>
     h("li", {}, badge("note", what), h("div", {}, h("b", {}, scopeLink(change.scope)), ": ", text, signature(change)));
+  const terms = (closure) =>
+    (begun(closure) ? "" : `from ${moment(closure.start)} `) +
+    (closure.retire ? `glideins retire${closure.deadline ? ` before ${moment(closure.deadline)}` : ""}, ` : "");
   const rows = [
-    ...closures.map((each) => row(each, each.kind, begun(each) ? "" : `from ${moment(each.start)} `)),
+    ...closures.map((each) => row(each, each.kind, terms(each))),
     ...overrides.map((each) =>
       row(each, "override", `${each.key} ${each.value === null ? "lifted" : `= ${each.value}`} `),
     ),
