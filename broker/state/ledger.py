@@ -3,9 +3,8 @@
 import random
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
-from functools import cache
 from math import inf
 
 import structlog
@@ -58,9 +57,9 @@ class Ledger:
             self.finished_batches[backend].append(spent)
         self._unlogged: Counter[tuple[str, str]] = Counter()
         self._live_in_batch = Counter(pilot.batch for pilot in saved.pilots)
-        self._live_batches = {key: saved.batches[key] for key in self._live_in_batch if key in saved.batches}
+        self.live_batches = {key: saved.batches[key] for key in self._live_in_batch if key in saved.batches}
         self._places: dict[Place, Place] = {}
-        self._last_id: int = saved.notes.get("counter", {}).get("pilot", 0)
+        self.last_id: int = saved.notes.get("counter", {}).get("pilot", 0)
         self._epoch = saved.epoch
         self._restore(saved)
         self.reconfigure(config)
@@ -185,17 +184,17 @@ class Ledger:
         """
         self.budgets.check_billing(batch.place)
         pilots = [
-            self._new_pilot(batch.place, batch.id, batch.terms, batch.created) for _ in range(batch.count)
+            self.new_pilot(batch.place, batch.id, batch.terms, batch.created) for _ in range(batch.count)
         ]
         batch.epoch = self._epoch
         self.journal.changes.batches[batch.id] = batch
         self.rates.begin(batch.id, batch.place, batch.count)
         self.budgets.book(batch.place, batch.created, Spend().plus(reservation(batch.terms), batch.count))
-        self._live_batches[batch.id] = batch
+        self.live_batches[batch.id] = batch
         return self.tracker(batch.place.backend).begin(batch, pilots)
 
     def is_probe(self, pilot: Pilot) -> bool:
-        return pilot.batch in self._live_batches and self._live_batches[pilot.batch].probe
+        return pilot.batch in self.live_batches and self.live_batches[pilot.batch].probe
 
     def ask_removal(self, pilot: Pilot, why: str) -> None:
         pilot.removal = why
@@ -210,7 +209,7 @@ class Ledger:
 
     def reserve_release(self, record: BatchRecord, pilots: list[Pilot]) -> None:
         """A release counts toward the rates. A pilot that has run is charged for it, as it will run again."""
-        self._store_batch(record)
+        self.store_batch(record)
         self.rates.begin(record.id, record.place, record.count)
         for pilot in pilots:
             if not pilot.at_site:
@@ -221,7 +220,7 @@ class Ledger:
     def settle_release(self, record: BatchRecord, pilots: list[Pilot], settle: float) -> None:
         """The call has ended. The pilots count as idle until a listing that begins `settle` from now."""
         record.result, record.landed = "released", self.clock.latest()
-        self._store_batch(record)
+        self.store_batch(record)
         self.rates.end(record.id, self.clock.monotonic())
         releasing = self.tracker(record.place.backend).releasing
         releasing.update(dict.fromkeys(pilots, self.clock.monotonic() + settle))
@@ -235,12 +234,12 @@ class Ledger:
             pilot.reason = reason
             self.journal.pilot(pilot)
         batch.reason = reason
-        self._store_batch(batch)
+        self.store_batch(batch)
 
     def cancel_reservation(self, batch: BatchRecord, pilots: list[Pilot], reason: str) -> None:
         """The batch was refused: all that it had reserved is given back."""
         batch.result, batch.reason, batch.landed = "refused", reason, self.clock.time()
-        self._store_batch(batch)
+        self.store_batch(batch)
         self.rates.end(batch.id, None)
         self.marks.mark_pilots(batch.place)
         self.budgets.book(batch.place, batch.created, Spend().plus(reservation(batch.terms), -batch.count))
@@ -262,7 +261,7 @@ class Ledger:
         if batch.landed is not None:
             return
         batch.result, batch.landed = "lost" if lost else "accepted", self.clock.latest()
-        self._store_batch(batch)
+        self.store_batch(batch)
         self.rates.end(batch.id, self.clock.monotonic())
         if not lost:
             self.event_counts[batch.place.entry, "submitted"] += batch.count
@@ -273,51 +272,6 @@ class Ledger:
         if batch.reason:  # With no reason the daemon died during the call, and the site is not at fault.
             self.batch_sizes.cut(batch.place, batch.count, batch.reason)
             self.health.refused(batch.place, f"a batch never arrived: {batch.reason}", self.clock.time())
-
-    def adopt(self, found: Sequence[Seen], now: float) -> list[Pilot]:
-        """Record listed pilots that the database does not know, and charge them as the file would today."""
-        if self._last_id == 0:
-            log.warning(
-                "the queue has pilots that this database never knew. They count toward the file's limits; "
-                "if the database was deleted, overrides and what ended pilots had spent are lost"
-            )
-        dropped = [tracker for tracker in self.trackers.values() if tracker.name not in self.config.backends]
-        terms = cache(self.budgets.terms_in_file)
-        pilots, uncounted = [], Counter[tuple[str, Place, float, Terms]]()
-        for seen in found:
-            place, batch, submitted = self._place(seen.place), sys.intern(seen.batch), seen.submitted or now
-            own = self._live_batches[batch].terms if batch in self._live_batches else terms(place)
-            pilot = self._new_pilot(place, batch, own, submitted, seen.state)
-            pilot.since = min(submitted if seen.state is State.IDLE else seen.started or now, now)
-            pilot.started = seen.started
-            pilots.append(pilot)
-            if not any(self._take_over(tracker, seen, pilot) for tracker in dropped):
-                uncounted[batch, place, submitted, own] += 1
-        recent, monotonic = [], self.clock.monotonic()
-        for (batch, place, submitted, own), count in uncounted.items():
-            self.budgets.check_billing(place)
-            self.budgets.book(place, submitted, Spend().plus(reservation(own), count))
-            landed = min(submitted + 1, now)  # A queue's times are whole seconds.
-            recent.append((monotonic - (now - landed), place, count))
-            if batch:
-                first = BatchRecord(batch, place, 0, submitted, own, result="accepted", landed=landed)
-                record = self._live_batches.setdefault(batch, first)
-                record.count += count
-                self._store_batch(record)
-        self.rates.add_past(recent)
-        return pilots
-
-    def _take_over(self, tracker: Tracker, seen: Seen, pilot: Pilot) -> bool:
-        """Whether the pilot was known, and charged, under a former name of its back end."""
-        twin = tracker.by_job.get(seen.job_id)
-        if twin is None or twin.batch != seen.batch:
-            return False
-        self.pilots.discard(pilot)
-        pilot.terms = twin.terms
-        self.pilots.add(pilot)
-        tracker.forget(twin, f"it is now followed through the back end {seen.place.backend}")
-        self._recharge(pilot, charge(twin))
-        return True
 
     def observe(self, pilot: Pilot, seen: Seen, now: float) -> None:
         on_node = seen.started is not None or seen.state is State.RUNNING
@@ -343,7 +297,7 @@ class Ledger:
             pilot.removal = ""  # It started first, so the removal spared it.
             self._start(pilot, seen.started or now, now)
         if before is not None:
-            self._recharge(pilot, before)
+            self.recharge(pilot, before)
         if before is not None or not was_listed:
             self.budgets.saw_billing(pilot)
         if seen.state is not pilot.state:
@@ -379,7 +333,7 @@ class Ledger:
         ending = replace(ending, message=brief(ending.message), node=brief(ending.node))
         if ending.outcome is Outcome.REMOVED and pilot.removal and not pilot.ended_at_site:
             ending = replace(ending, message=pilot.removal)
-        pilot.ending, pilot.place = ending, self._place(pilot.place)
+        pilot.ending, pilot.place = ending, self.renamed(pilot.place)
         if pilot.started is None and ending.started:
             self._start(pilot, ending.started, now)
         pilot.started, pilot.node = ending.started or pilot.started, ending.node or pilot.node
@@ -387,7 +341,7 @@ class Ledger:
             pilot.billing = ending.billing
         if ending.outcome is not Outcome.UNKNOWN and (ending.billing is not None or not pilot.listed):
             self.budgets.saw_billing(pilot)
-        self._recharge(pilot, before)
+        self.recharge(pilot, before)
         self.health.ended(pilot, ending, now)
         self.marks.mark_pilots(pilot.place)
         self.journal.pilot(pilot)
@@ -416,23 +370,23 @@ class Ledger:
         self._count_event(pilot, "started")
         self.health.started(pilot, now)
 
-    def _recharge(self, pilot: Pilot, before: Spend) -> None:
+    def recharge(self, pilot: Pilot, before: Spend) -> None:
         self.budgets.book(pilot.place, pilot.submitted, charge(pilot).plus(before, -1))
 
-    def _place(self, place: Place) -> Place:
+    def renamed(self, place: Place) -> Place:
         """The place under its entry's present name, as one object for all its pilots."""
         return self._places.get(place) or self._places.setdefault(place, self.config.renamed(place))
 
-    def _store_batch(self, batch: BatchRecord) -> None:
-        batch.place = self._place(batch.place)
+    def store_batch(self, batch: BatchRecord) -> None:
+        batch.place = self.renamed(batch.place)
         self.journal.changes.batches[batch.id] = batch
 
-    def _new_pilot(
+    def new_pilot(
         self, place: Place, batch: str, terms: Terms, submitted: float, state: State = State.IN_DOUBT
     ) -> Pilot:
-        self._last_id += 1
-        self.journal.changes.notes["counter", "pilot"] = self._last_id
-        pilot = Pilot(self._last_id, place, batch, terms, submitted, state, since=submitted)
+        self.last_id += 1
+        self.journal.changes.notes["counter", "pilot"] = self.last_id
+        pilot = Pilot(self.last_id, place, batch, terms, submitted, state, since=submitted)
         self._live_in_batch[batch] += 1
         self.pilots.add(pilot)
         self.journal.pilot(pilot)
@@ -443,7 +397,7 @@ class Ledger:
         self._live_in_batch[pilot.batch] -= 1
         if not self._live_in_batch[pilot.batch]:
             del self._live_in_batch[pilot.batch]
-            self._live_batches.pop(pilot.batch, None)
+            self.live_batches.pop(pilot.batch, None)
             if pilot.batch:
                 self.finished_batches[pilot.place.backend].append(pilot.batch)
                 self.journal.note("spent", pilot.batch, pilot.place.backend)

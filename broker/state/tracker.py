@@ -11,6 +11,7 @@ from broker.model import scopes
 from broker.model.pilots import Ending, Outcome, PilotRef, Seen, State
 from broker.model.records import BatchRecord, Pilot
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
+from broker.state.adoption import adopt
 
 if TYPE_CHECKING:
     from broker.state.ledger import Ledger
@@ -144,7 +145,7 @@ class Tracker:
                 self._set_job_id(pilot, seen.job_id)
             self._observe(pilot, seen, now)
         if adopted := list(unknown.values()):
-            for pilot, seen in zip(ledger.adopt(adopted, now), adopted, strict=True):
+            for pilot, seen in zip(adopt(ledger, adopted, now), adopted, strict=True):
                 self._set_job_id(pilot, seen.job_id)
                 self._observe(pilot, seen, now)
             log.info("adopted pilots by their tags", backend=self.name, count=len(adopted))

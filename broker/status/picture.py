@@ -11,6 +11,7 @@ from broker.engine.commands.base import cooperatively
 from broker.engine.commands.controls import limits_of
 from broker.engine.commands.models import Limit, Time
 from broker.engine.commands.selection import entries_in
+from broker.engine.credentials import files_of_entries, files_of_requests
 from broker.engine.engine import Engine
 from broker.model import scopes
 from broker.model.health import HealthKey
@@ -96,11 +97,8 @@ class EntryPicture:
 
     def credential_files(self) -> Iterator[CredentialFile]:
         """Those that the file gives to enabled sub-entries, and those that requests bring."""
-        for sub in self._enabled.values():
-            for launch in sub.launches.values():
-                yield from launch.credential_files
-        for request in (each for own in self.requests.values() for each in own):
-            yield from request.credential_files
+        yield from files_of_entries([self.settings] if self.settings else [])
+        yield from files_of_requests((each for own in self.requests.values() for each in own), {})
 
     def _backed_off(self) -> Iterator[Backoff]:
         for sub_entry in self._enabled:
