@@ -74,6 +74,16 @@ groups:
         annotations:
           summary: "Most pilots fail. See `pilot-broker why {{ $labels.entry }}`."
 
+      # Of at least 100 measured core hours, so that a few short pilots do not fire it.
+      - alert: PilotBrokerEfficiencyIsLow
+        expr: |
+          sum without (use) (increase(pilot_broker_core_seconds_total{use!="unmeasured"}[6h])) >= 360000
+            > 2 * sum without (use) (increase(pilot_broker_core_seconds_total{use="busy"}[6h]))
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Most core time at {{ $labels.entry }} is wasted. See `pilot-broker report`."
+
       # Entries share credentials, so these two count entries and do not fire for each.
       - alert: PilotBrokerCredentialUnusable
         expr: count without (entry) (pilot_broker_credential_usable == 0)

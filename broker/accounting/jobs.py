@@ -8,6 +8,7 @@ from typing import NamedTuple
 from broker.model.pilots import Outcome
 from broker.model.records import Pilot
 from broker.policy.spending import time_limit
+from broker.policy.usage import Usage, cores_of, cpu_time_of, time_run, usage_of
 
 FAILURES = frozenset({Outcome.FAILED, Outcome.OUT_OF_MEMORY})
 
@@ -34,6 +35,7 @@ class Job(NamedTuple):
     billing: Decimal | None = None
     price: Decimal | None = None
     currency: str = ""
+    usage: Usage | None = None  # Only the broker's own pilots have it.
 
 
 def pricing_faults(*missing: bool) -> list[str]:
@@ -43,7 +45,8 @@ def pricing_faults(*missing: bool) -> list[str]:
 
 def as_job(pilot: Pilot, now: float) -> Job:
     """Uses the price at submission and, for a live pilot, the time that it has run so far."""
-    terms, ending, elapsed = pilot.terms, pilot.ending, _time_run(pilot, now)
+    terms, ending, elapsed = pilot.terms, pilot.ending, time_run(pilot, now)
+    usage, cpus = usage_of(pilot, now), cores_of(pilot)
     exit_code = f"exit code {ending.exit_code}" if ending and ending.exit_code else ""
     return Job(
         id=pilot.job_id,
@@ -58,20 +61,12 @@ def as_job(pilot: Pilot, now: float) -> Job:
         wait=None if pilot.started is None else max(pilot.started - pilot.submitted, 0),
         elapsed=elapsed,
         limit=time_limit(terms) or None,
-        cpu_seconds=None if elapsed is None or terms.cpus is None else elapsed * terms.cpus,
-        cpus=terms.cpus,
+        cpu_seconds=None if cpus is None or (elapsed is None and not pilot.work) else usage.allocated,
+        total_cpu_seconds=cpu_time_of(pilot, usage),
+        cpus=cpus,
         memory=terms.memory,
         billing=terms.billing if pilot.billing is None else pilot.billing,
         price=terms.price,
         currency=terms.currency or "",
+        usage=usage,
     )
-
-
-def _time_run(pilot: Pilot, now: float) -> float | None:
-    ending = pilot.ending
-    if ending and ending.outcome is Outcome.UNKNOWN:
-        return None
-    if pilot.started is None:
-        # A short grid job can end with no start time; only a removed one surely never ran.
-        return 0 if ending is None or ending.outcome is Outcome.REMOVED else None
-    return round(max(((ending and ending.ended) or now) - pilot.started, 0), 3)

@@ -79,7 +79,7 @@ def heat_map(
 def page(
     title: str, subtitle: str, plots: Sequence[Plot], table: Sequence[Sequence[str]], **more: object
 ) -> str:
-    """The table's first row is its heading. `more` may give `notes`, and the number of `text_columns`."""
+    """A table's first row is its heading. `more` may give `notes`, `text_columns`, and `tables` by title."""
     from jinja2 import Environment, PackageLoader
 
     environment = Environment(loader=PackageLoader("broker.accounting"), autoescape=True, trim_blocks=True)

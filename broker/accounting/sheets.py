@@ -15,6 +15,7 @@ from broker.accounting.totals import Faults, Key, Totals, sum_of
 from broker.model.units import format_duration, iso_duration, megabytes
 
 Record = dict[str, Any]
+Figures = Mapping[str, Callable[[Record], str]]  # By the table's heading: formats one cell of a row.
 UNKNOWN = "-"
 
 
@@ -24,21 +25,25 @@ class Sheet:
     keys: Sequence[str]  # The fields that name a row.
     blank: Record  # Has every other field of a row, so that an empty report has a header too.
     rows: list[Record]
-    figures: Mapping[str, Callable[[Record], str]]  # By the table's heading: formats one cell of a row.
+    figures: Figures
     summary: Record = field(default_factory=dict)  # The top level of the JSON.
     total: Record | None = None
     notes: list[str] = field(default_factory=list)
     plots: Sequence[Plot] = ()
+    more: Mapping[str, Figures] = field(default_factory=dict)  # Further tables of the same rows, by title.
 
-    def table(self) -> list[list[str]]:
-        """The headings, then the formatted rows."""
+    def tables(self) -> dict[str, list[list[str]]]:
+        """By title: the headings, then the formatted rows."""
+        return {title: self._table(each) for title, each in {self.title: self.figures, **self.more}.items()}
+
+    def _table(self, figures: Figures) -> list[list[str]]:
         named = [
             ([_truncated(row[key] or UNKNOWN) for key in self.keys] or ["all"], row) for row in self.rows
         ]
         if self.total is not None and (self.keys or not named):
             named.append((["total", *[""] * (len(self.keys) - 1)], self.total))
-        body = [[*names, *(show(row) for show in self.figures.values())] for names, row in named]
-        return [[*(self.keys or [""]), *self.figures], *body]
+        body = [[*names, *(show(row) for show in figures.values())] for names, row in named]
+        return [[*(self.keys or [""]), *figures], *body]
 
     def json(self) -> str:
         data = {**self.summary, "by": list(self.keys), "groups": self.rows, "notes": self.notes}
@@ -46,9 +51,9 @@ class Sheet:
         return json.dumps(data, indent=2, default=float)
 
     def page(self, origin: str) -> str:
-        return page(
-            self.title, origin, self.plots, self.table(), notes=self.notes, text_columns=len(self.keys)
-        )
+        tables = self.tables()
+        first, keys = tables.pop(self.title), len(self.keys)
+        return page(self.title, origin, self.plots, first, tables=tables, notes=self.notes, text_columns=keys)
 
     def write_csv(self, stream: TextIO) -> None:
         writer = csv.DictWriter(stream, [*self.keys, *self.blank], lineterminator="\n")
@@ -102,7 +107,41 @@ def use_sheet(
         "limit used": _column("time_limit_used", "{:.0%}".format),
     }
     summary = total | {"pricing_faults": unpriced}
-    return Sheet("Use and cost", by, total, rows, figures, summary, total, notes)
+    more = {"Work and waste, in core hours": _work_figures()} if overall.usage.reported else {}
+    notes += _work_notes(overall)
+    return Sheet("Use and cost", by, total, rows, figures, summary, total, notes, more=more)
+
+
+def _work_figures() -> Figures:
+    uses = {
+        "busy": "busy",
+        "start-up": "startup",
+        "waiting": "waiting",
+        "draining": "draining",
+        "lost": "failed",
+        "unknown": "unmeasured",
+    }
+    return {
+        "payloads": _column("payload_jobs"),
+        "failed": _column("payload_failed"),
+        "empty": _column("empty_pilots"),
+        "efficiency": _column("efficiency", "{:.0%}".format),
+        **{heading: _column(f"{use}_core_hours", _hours) for heading, use in uses.items()},
+    }
+
+
+def _hours(hours: float) -> str:
+    return f"{hours:,.{0 if hours >= 1000 else 1 if hours >= 1 or not hours else 2}f}"
+
+
+def _work_notes(totals: Totals) -> list[str]:
+    if totals.foreign:
+        return ["Efficiency is unknown: sacct does not see payloads."]
+    if not (usage := totals.usage).unreported:
+        return []
+    if not usage.reported:
+        return ["Efficiency is unknown: no pilot has reported its work."]
+    return [f"Payloads and efficiency leave out {usage.unreported:,} of the pilots: no report of their work."]
 
 
 def _use_record(totals: Totals, currency: str) -> Record:
@@ -128,6 +167,8 @@ def _use_record(totals: Totals, currency: str) -> Record:
         "failed": totals.failed,
         "timed_out": totals.timed_out,
         "time_limit_used": mean("limit_used"),
+        **totals.usage.figures(),
+        **({"unmeasured_core_hours": None} if cpu_seconds is None else {}),
     }
 
 

@@ -11,12 +11,14 @@ from typing import Any
 from broker.accounting.jobs import FAILURES, Job, pricing_faults
 from broker.model.pilots import Outcome
 from broker.policy import prices
+from broker.policy.usage import Usage, total
 
 GROUPINGS = ("client", "entry", "account", "day")
 FAILURE_KEYS = ("entry", "client", "message", "node")
 
 Key = tuple[Any, ...]
 Faults = Counter[tuple[str, str]]  # Unpriced jobs, by failed step and cluster.
+_NO_USAGE = Usage()
 _reserved_cost = lru_cache(maxsize=50_000)(prices.cost)
 
 
@@ -42,11 +44,21 @@ class Totals:
     used: Decimal = Decimal(0)
     with_used: int = 0
     unpriced: int = 0  # Jobs that lack either cost.
+    own: Usage = _NO_USAGE  # Of the broker's pilots.
+    foreign: int = 0  # Jobs of a sacct file that have or may have run.
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(unreported=self.foreign, unmeasured=self.cpu_seconds) if self.foreign else self.own
 
     def add(self, job: Job) -> bool:
         """Returns whether the job has both its costs."""
-        outcome, wait, elapsed, limit, cpu_seconds, total_cpu_seconds, _, _, billing, price, _ = job[8:]
+        outcome, wait, elapsed, limit, cpu_seconds, total_cpu_seconds, _, _, billing, price, _, own = job[8:]
         self.jobs += 1
+        if own is not None:
+            self.own = self.own.plus(own)
+        elif elapsed != 0:
+            self.foreign += 1
         if outcome in FAILURES:
             self.failed += 1
         elif outcome is _TIMED_OUT:
@@ -83,8 +95,9 @@ _TIMED_OUT = Outcome.TIMED_OUT  # Looking up an enum's member for each job is sl
 
 
 def sum_of(parts: Collection[Totals]) -> Totals:
-    sums: dict[str, Any] = {each.name: sum(map(attrgetter(each.name), parts)) for each in fields(Totals)}
-    return Totals(**sums)
+    names = (each.name for each in fields(Totals) if each.name != "own")
+    sums: dict[str, Any] = {name: sum(map(attrgetter(name), parts)) for name in names}
+    return Totals(**sums, own=total(each.own for each in parts))
 
 
 def key_maker(names: Sequence[str]) -> Callable[[Job], Key]:

@@ -1,7 +1,9 @@
 """What the engine asks of a back end. A back end only translates: it knows no limit."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
@@ -10,11 +12,13 @@ from broker.config.fields import Table
 from broker.config.tables import BackendSettings, Credentials, PilotSettings
 from broker.model.pilots import Ending, PilotRef, Place
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
+from broker.model.work import Work, last_work
 
 SettingsT = TypeVar("SettingsT", bound=BackendSettings)
 OptionsT = TypeVar("OptionsT", bound=Table)
 
 BROKERS_ACCOUNT = "the broker's own"
+REPORT_BYTES = 4096  # The end of a pilot's standard output, in which its last report must lie.
 CREDENTIAL_VARIABLES = {"scitoken_file": "BEARER_TOKEN_FILE", "proxy_file": "X509_USER_PROXY"}
 
 
@@ -156,6 +160,16 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
     async def logs(self, pilot: PilotRef) -> Logs:
         """The end of a pilot's output, as far as it has come back."""
         return Logs()
+
+    async def reports(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Work]:
+        """The last report in each ended pilot's output. Override it where `logs` costs a call for each."""
+        found = {}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.timeout):
+                for pilot in pilots:
+                    if work := last_work((await self.logs(pilot)).stdout[-REPORT_BYTES:]):
+                        found[pilot] = work
+        return found
 
     async def clean_up(self, batches: Sequence[str]) -> None:
         """Delete what was staged for batches whose pilots have all gone. A batch may be named twice."""

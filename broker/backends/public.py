@@ -9,11 +9,12 @@ from broker.config.fields import Items, Table
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
+from broker.model.work import Work, last_work
 
 __all__ = [  # noqa: RUF022
     "Backend", "BackendSettings", "Table", "Items", "BackendError", "BROKERS_ACCOUNT",
     "Batch", "Place", "Accepted", "Refused", "InDoubt",
     "Listing", "Seen", "State", "PilotRef", "Ending", "Outcome", "Logs", "Finding", "SiteLimit",
     "ClusterBackend", "ClusterSettings", "Command", "templates", "array_ids", "match_pilots",
-    "walltime_finding",
+    "walltime_finding", "Work", "last_work",
 ]  # fmt: skip

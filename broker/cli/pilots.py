@@ -65,14 +65,17 @@ def _pilots(reply: Json) -> None:
         for index, pilot in enumerate(reply["pilots"]):
             _in_full(pilot, first=not index)
     else:
+        work = "payloads efficiency" if any(pilot.get("work") for pilot in reply["pilots"]) else ""
         table(
             reply["pilots"],
-            "pilot entry sub_entry client job state since reason",
+            f"pilot entry sub_entry client job state since {work} reason",
             gap=False,
             pilot="id",
             job=lambda pilot: pilot["job_id"] or None,
             state=_state,
             since=lambda pilot: when(pilot["since"]),
+            payloads=lambda pilot: pilot["work"] and _payloads(pilot["work"]),
+            efficiency=lambda pilot: pilot["work"] and _efficiency(pilot["work"]),
             reason=_reason,
         )
 
@@ -86,12 +89,38 @@ def _reason(pilot: Json) -> str:
     return str(pilot["message"] if pilot["ended"] else pilot["reason"] or pilot["removal"])
 
 
+def _payloads(work: Json) -> str:
+    return f"{work['payload_jobs']}" + (
+        f" ({work['payload_failed']} failed)" if work["payload_failed"] else ""
+    )
+
+
+def _efficiency(work: Json) -> str | None:
+    return None if work["efficiency"] is None else f"{work['efficiency']:.0%}"
+
+
+def _work_in_words(work: Json) -> Json:
+    units = {"cpus": "cpus", "memory": "MB of memory", "disk": "KB of disk", "gpus": "GPUs"}
+    slot = [f"{work['slot'][key]} {unit}" for key, unit in units.items() if work["slot"][key]]
+    return {
+        "payloads": _payloads(work) + ("" if work["final"] else ", when it last reported"),
+        "efficiency": _efficiency(work),
+        "cpu_time": None if work["cpu_seconds"] is None else format_duration(work["cpu_seconds"]),
+        "slot": ", ".join(filter(None, [*slot, work["slot"]["system"]])),
+    }
+
+
 def _in_full(pilot: Json, first: bool) -> None:
     say("\n" * (not first) + f"Pilot {pilot['id']}: {_state(pilot)}")
     keys = "entry sub_entry client backend batch job_id site_job_id node native_state reason removal message"
-    for key in keys.split():
-        if pilot[key]:
-            say(f"  {key:<13} {safe(pilot[key])}")
+    facts = {key: pilot[key] for key in keys.split()}
+    if work := pilot.get("work"):
+        facts |= _work_in_words(work)
+    elif pilot["started"]:
+        facts["payloads"] = "unknown"
+    for key, text in facts.items():
+        if text:
+            say(f"  {key:<13} {safe(text)}")
     table(pilot["history"], "time what detail", time="at")
 
 

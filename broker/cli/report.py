@@ -49,7 +49,7 @@ def report(
     html: Annotated[Path | None, option("--html FILE", "Write one page with plots.")] = None,
     config: common.ConfigOption = DEFAULT_CONFIG,
 ) -> None:
-    """Show what pilots or a cluster's jobs used and cost, by their day of submission."""
+    """Show what pilots or a cluster's jobs used, cost and achieved, by their day of submission."""
     from broker.accounting import report as reports
     from broker.accounting.sacct.layout import SacctError
     from broker.accounting.sacct.reader import SacctFile
@@ -111,8 +111,9 @@ def report(
     elif as_csv:
         sheet.write_csv(sys.stdout)
     else:
-        say(sheet.title)
-        _print_table(sheet.table(), len(sheet.keys) or 1)
+        for index, (title, table) in enumerate(sheet.tables().items()):
+            say("\n" * bool(index) + title)
+            _print_table(table, len(sheet.keys) or 1)
     for note in sheet.notes:
         say(note, err=True)
 

@@ -14,10 +14,11 @@ from broker.backends.protocol import Backend, BackendError, Batch
 from broker.engine.parts import Parts
 from broker.engine.planning import Planner
 from broker.engine.upkeep import UpkeepRunner
-from broker.model.pilots import Ending, PilotRef, Place
+from broker.model.pilots import Ending, Outcome, PilotRef, Place
 from broker.model.records import BatchRecord, Pilot
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.text import brief
+from broker.model.work import Work
 from broker.state.clock import wait_for
 from broker.state.ledger import Ledger
 from broker.state.tracker import NOT_YET_LISTED
@@ -81,7 +82,10 @@ class Runner:
             listing = await self.backend.list(everything=everything)
             await self._check_queue(listing)
             tracker.record_listing(listing)
-            tracker.conclude(await self._outcomes(tracker.absent(began)), began, self.backend.settings.settle)
+            absent = tracker.absent(began)
+            endings = await self._outcomes(absent)
+            reports = await self._reports(absent, endings or {})
+            tracker.conclude(endings, reports, began, self.backend.settings.settle)
         except Exception as error:
             self._failed(error)
             return
@@ -115,6 +119,20 @@ class Runner:
         except BackendError as error:
             log.warning("could not learn how pilots ended", backend=self.name, error=_describe(error))
             return None
+
+    async def _reports(
+        self, pilots: Sequence[PilotRef], endings: Mapping[PilotRef, Ending]
+    ) -> Mapping[PilotRef, Work]:
+        """Whatever goes wrong here costs only these figures."""
+        unstarted = {
+            ref for ref, end in endings.items() if end.outcome is Outcome.REMOVED and not end.started
+        }
+        pilots = [pilot for pilot in pilots if pilot.batch and pilot not in unstarted]
+        try:
+            return await self.backend.reports(pilots) if pilots else {}
+        except Exception as error:
+            log.warning("could not read pilots' reports", backend=self.name, error=_describe(error))
+            return {}
 
     def _failed(self, error: Exception) -> None:
         text = _describe(error)

@@ -52,6 +52,8 @@ class SourceReader:
             log.warning("demand is not served", source=name, client=notice.client, reason=notice.text)
         await self._credentials.read(files_of_requests(reading.requests, self._ledger.config.renames))
         self._ledger.demand.read(name, reading, failure)
+        if not failure:
+            self._ledger.work.read_from_pool(reading.work, self._ledger.trackers, self.source.speaks_for)
 
 
 class LedgerView:

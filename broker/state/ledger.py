@@ -16,7 +16,9 @@ from broker.model.pilots import Ending, Outcome, Place, Seen, State
 from broker.model.records import BatchRecord, Pilot, Spend, Terms
 from broker.model.scopes import Scope
 from broker.model.text import brief
+from broker.model.work import Work
 from broker.policy.spending import charge, reservation, spent_before_hold
+from broker.policy.usage import Usage, usage_of
 from broker.state.batch_sizes import BatchSizes
 from broker.state.budgets import Budgets
 from broker.state.clock import Clock, SteadyClock
@@ -29,6 +31,7 @@ from broker.state.marks import Marks
 from broker.state.pilots import LivePilots
 from broker.state.rates import Rates
 from broker.state.tracker import Call, Tracker
+from broker.state.work import WorkLog
 from broker.store.changes import Saved
 from broker.store.store import Store
 
@@ -49,6 +52,7 @@ class Ledger:
         self.demand = Demand(config, self.journal, self.marks, saved, self.clock)
         self.batch_sizes = BatchSizes(clock)
         self.credentials = Credentials(self.marks)
+        self.work = WorkLog(self.journal, saved)
         self.trackers: dict[str, Tracker] = {}
         # Since the daemon started, by entry and by "submitted", "refused", "started" or an outcome.
         self.event_counts: Counter[tuple[str, str]] = Counter()
@@ -111,6 +115,7 @@ class Ledger:
     def prune(self, cutoff: float) -> None:
         """Forget what is no longer needed. History before `cutoff` is being deleted."""
         self.budgets.fold_old_days(self.clock.proven())
+        self.work.forget_old_days(self.clock.proven())
         self.credentials.forget_unused(self.clock.proven())
         # Without a record of their request, idle pilots would count as adopted and never be removed.
         self.demand.forget_unseen(cutoff, keep=lambda entry, client: client in self.pilots.clients(entry))
@@ -140,7 +145,7 @@ class Ledger:
             moved.update((former, config.renames[former]))
         self.pilots.reconfigure(config, moved)
         self.rates.reconfigure(config, moved | config.renames.keys())
-        for part in (self.budgets, self.health, self.controls, self.demand):
+        for part in (self.budgets, self.health, self.controls, self.demand, self.work):
             part.reconfigure(config)
         for name in config.backends:
             self.tracker(name)
@@ -289,6 +294,8 @@ class Ledger:
         native_state, site_job_id, node = map(brief, (seen.native_state, seen.site_job_id, seen.node))
         starts, was_listed = on_node and pilot.started is None, pilot.listed
         before = charge(pilot) if billing is not None and (starts or billing != pilot.billing) else None
+        if on_node and not pilot.on_node and (pilot.releases or not starts):
+            pilot.work = None  # It runs anew, and its reports count from zero.
         pilot.listed, pilot.on_node, pilot.billing = True, on_node, billing
         pilot.native_state, pilot.reason = sys.intern(native_state), sys.intern(reason)
         pilot.hold_is_transient, pilot.at_site, pilot.ended_at_site = seen.passing, seen.at_site, seen.ended
@@ -321,15 +328,17 @@ class Ledger:
             self._count_event(pilot, "held")
             self.health.held(pilot, now)
 
-    def end(self, pilot: Pilot, ending: Ending) -> None:
+    def end(self, pilot: Pilot, ending: Ending, work: Work | None = None) -> None:
         self._drop(pilot)
         pilot.since = self.clock.time()
-        self.record_ending(pilot, ending)
+        self.record_ending(pilot, ending, work)
         self._count_event(pilot, ending.outcome.value)
 
-    def record_ending(self, pilot: Pilot, ending: Ending) -> None:
-        """Record how a pilot ended, or correct that from a record that came late."""
+    def record_ending(self, pilot: Pilot, ending: Ending, work: Work | None = None) -> None:
+        """Record how a pilot ended, or correct that from a late record. `work` is from its output."""
         now, before = self.clock.time(), charge(pilot)
+        counted = usage_of(pilot, now) if pilot.ending else Usage()
+        self.work.read_from_output(pilot, work)
         ending = replace(ending, message=brief(ending.message), node=brief(ending.node))
         if ending.outcome is Outcome.REMOVED and pilot.removal and not pilot.ended_at_site:
             ending = replace(ending, message=pilot.removal)
@@ -342,6 +351,7 @@ class Ledger:
         if ending.outcome is not Outcome.UNKNOWN and (ending.billing is not None or not pilot.listed):
             self.budgets.saw_billing(pilot)
         self.recharge(pilot, before)
+        self.work.count_ended(pilot, counted)
         self.health.ended(pilot, ending, now)
         self.marks.mark_pilots(pilot.place)
         self.journal.pilot(pilot)

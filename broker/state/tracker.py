@@ -11,6 +11,7 @@ from broker.model import scopes
 from broker.model.pilots import Ending, Outcome, PilotRef, Seen, State
 from broker.model.records import BatchRecord, Pilot
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
+from broker.model.work import Work
 from broker.state.adoption import adopt
 
 if TYPE_CHECKING:
@@ -170,7 +171,13 @@ class Tracker:
         unseen = [pilot for call in self._ended_before(began) for pilot in call.unlisted.values()]
         return [pilot.ref for pilot in (*self._missing, *unseen, *self._unexplained) if pilot.job_id]
 
-    def conclude(self, records: Mapping[PilotRef, Ending] | None, began: float, settle: float) -> None:
+    def conclude(
+        self,
+        records: Mapping[PilotRef, Ending] | None,
+        reports: Mapping[PilotRef, Work],
+        began: float,
+        settle: float,
+    ) -> None:
         """End the pilots that a listing lacked. `records` is None if the look-up failed."""
         ledger, endings = self._ledger, records or {}
         for pilot in [pilot for pilot, shown in self.releasing.items() if shown <= began]:
@@ -179,7 +186,7 @@ class Tracker:
         for pilot, looks in list(self._unexplained.items()):
             del self._unexplained[pilot]
             if pilot.ref in endings:
-                ledger.record_ending(pilot, endings[pilot.ref])
+                ledger.record_ending(pilot, endings[pilot.ref], reports.get(pilot.ref))
             elif records is None and ledger.clock.time() - pilot.since < _LOOK_UP_FOR:
                 self._unexplained[pilot] = looks
             elif looks > 1:
@@ -196,7 +203,7 @@ class Tracker:
                 ledger.settle_batch(call.batch, lost=len(call.without_id) == call.batch.count)
                 call.without_id.clear()
         for pilot, ending in sorted(ended, key=lambda pair: (pair[1] and pair[1].ended) or 0):
-            self._end(pilot, ending)
+            self._end(pilot, ending, reports.get(pilot.ref))
         for call in list(self._calls.values()):
             self._review(call)
 
@@ -229,7 +236,7 @@ class Tracker:
         pilot.job_id = job_id
         self.by_job[job_id] = pilot
 
-    def _end(self, pilot: Pilot, ending: Ending | None) -> None:
+    def _end(self, pilot: Pilot, ending: Ending | None, work: Work | None) -> None:
         if self.by_job.get(pilot.job_id) is pilot:
             del self.by_job[pilot.job_id]
         if ending is None and pilot.job_id:
@@ -238,7 +245,7 @@ class Tracker:
             ending = Ending(Outcome.REMOVED, ended=self._ledger.clock.time())
         elif ending is None:
             ending = Ending(Outcome.UNKNOWN, message="" if pilot.listed else "no listing ever showed it")
-        self._ledger.end(pilot, ending)
+        self._ledger.end(pilot, ending, work)
 
     def _review(self, call: Call) -> None:
         """Settle the batch once all its pilots have job ids, and forget the call once all are listed."""

@@ -21,6 +21,7 @@ from broker.model import scopes
 from broker.model.controls import Closure, Override
 from broker.model.pilots import Counts, Outcome
 from broker.model.scopes import Scope
+from broker.policy.usage import Usage
 from broker.status.conditions import Condition, faults
 from broker.status.picture import Credential, EntryPicture, Picture
 
@@ -48,6 +49,11 @@ FAMILIES = {
     "held_back_pilots": ("entry code", "Pilots that are wanted but not sent, by the reason's code."),
     "events_total": ("entry event", "Pilots that were submitted, refused, started or held."),
     "outcomes_total": ("entry outcome", "Pilots that have ended."),
+    "payload_jobs_total": ("entry", "Payloads that ended pilots had started."),
+    "payload_failed_total": ("entry", "Those of the payloads that failed."),
+    "empty_pilots_total": ("entry", "Pilots that ended without having started a payload."),
+    "unmeasured_pilots_total": ("entry", "Pilots that ran and ended without a report of their work."),
+    "core_seconds_total": ("entry use", "The core time allocated to ended pilots, by what it went to."),
     "backed_off_clients": ("entry sub_entry", "Clients for which a sub-entry is backed off."),
     "stalled_pilots": ("entry sub_entry", "Idle pilots at a sub-entry that starts none."),
     "closed": ("scope kind", "1 during a pause, drain or downtime."),
@@ -148,6 +154,13 @@ def _entry(entry: EntryPicture) -> Rows:
         yield "events_total", (name, event), ledger.event_counts[name, event]
     for outcome in map(str, Outcome):
         yield "outcomes_total", (name, outcome), ledger.event_counts[name, outcome]
+    usage = ledger.work.since_start.get(name, Usage())
+    yield "payload_jobs_total", (name,), usage.jobs
+    yield "payload_failed_total", (name,), usage.failed
+    yield "empty_pilots_total", (name,), usage.empty
+    yield "unmeasured_pilots_total", (name,), usage.unreported
+    for use, seconds in usage.core_seconds.items():
+        yield "core_seconds_total", (name, use), seconds
 
 
 def _clients(picture: Picture) -> Rows:

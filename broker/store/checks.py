@@ -11,6 +11,7 @@ from sqlalchemy.exc import OperationalError
 from sqlalchemy.types import NullType
 
 from broker.model.pilots import Outcome, State
+from broker.model.work import Work
 from broker.store import tables
 from broker.store.database import StoreError
 
@@ -26,6 +27,7 @@ _EXPECTED_BY_TYPE: dict[str, Any] = {
 _EXPECTED_BY_COLUMN: dict[Column[Any], Any] = {
     tables.pilots.c.state: State,
     tables.pilots.c.outcome: Outcome,
+    tables.pilots.c.work: Json[Work],
     tables.batches.c.result: Literal["in_doubt", "accepted", "refused", "lost", "released"],
 }
 

@@ -211,10 +211,10 @@ def _require_schema(engine: Engine, path: Path) -> None:
 
 
 def has_schema(engine: Engine) -> bool:
-    """Whether the tables exist. Raises StoreError if they have another version's format."""
+    """Whether the tables exist. Raises StoreError if they have a newer version's format."""
     current = _format(engine)
-    if current not in (None, _known_formats()[0]):
-        raise StoreError(f"the database has format {current}, of another version of pilot-broker")
+    if current not in (None, *_known_formats()):
+        raise StoreError(f"the database has format {current}, from a newer pilot-broker")
     return current is not None
 
 

@@ -10,17 +10,30 @@ from broker.model.records import Pilot, Terms
 from broker.store import database
 from broker.store.checks import checked
 from broker.store.rows import note_rows
-from broker.store.tables import batches, notes, pilots
+from broker.store.tables import batches, notes, pilots, work_column
 
-_PILOT_FIELDS = ("id", "batch", "submitted", "job_id", "started", "node", "billing", "reason", "removal")
+_PILOT_FIELDS = (
+    "id",
+    "batch",
+    "submitted",
+    "since",
+    "job_id",
+    "started",
+    "node",
+    "billing",
+    "reason",
+    "removal",
+)
 _ENDING_FIELDS = ("outcome", "ended", "exit_code", "message")
-_PILOTS = select(
+_WITHOUT_WORK = select(
     *pilots.c[Place._fields],
     *batches.c[Terms._fields],
     *pilots.c[_PILOT_FIELDS + _ENDING_FIELDS],
     batches.c.id,
     pilots.c.revision,
 ).outerjoin_from(pilots, batches, pilots.c.batch == batches.c.id)
+_PILOTS = _WITHOUT_WORK.add_columns(pilots.c.work)
+_WORK_AT = len(_WITHOUT_WORK.selected_columns)
 
 
 class Cursor(NamedTuple):
@@ -33,8 +46,9 @@ class Cursor(NamedTuple):
 
 def read_pilots(location: database.Location, since: float, until: float) -> Iterator[Pilot]:
     """The live and ended pilots submitted in a period. Safe while the daemon runs."""
-    query = _PILOTS.where(pilots.c.submitted >= since, pilots.c.submitted < until)
+    query = _WITHOUT_WORK.where(pilots.c.submitted >= since, pilots.c.submitted < until)
     with database.reading(location) as engine, engine.begin() as connection:
+        query = query.add_columns(*work_column(connection))
         yield from map(_pilot, checked(connection, query.execution_options(yield_per=5000)))
 
 
@@ -44,8 +58,14 @@ def ended_after(connection: Connection, cursor: Cursor, count: int) -> tuple[lis
     rows = list(checked(connection, query))
     ended = list(map(_pilot, rows))
     if rows:
-        cursor = cursor._replace(revision=rows[-1][-1], pilot=ended[-1].id)
+        cursor = cursor._replace(revision=rows[-1][_WORK_AT - 1], pilot=ended[-1].id)
     return ended, cursor
+
+
+def with_work(connection: Connection, ids: Iterable[int]) -> list[Pilot]:
+    """Those of the pilots that have a report."""
+    query = _PILOTS.where(pilots.c.id.in_(ids), pilots.c.work.is_not(None))
+    return list(map(_pilot, checked(connection, query))) if work_column(connection) else []
 
 
 def ended_among(connection: Connection, ids: Iterable[int]) -> list[Pilot]:
@@ -81,4 +101,5 @@ def _pilot(row: Any) -> Pilot:
     outcome, ended, exit_code, message, *_ = row[pilot_at + len(_PILOT_FIELDS) :]
     if outcome:
         pilot.ending = Ending(outcome, pilot.started, ended, exit_code, message or "")
+    pilot.work = row[_WORK_AT] if len(row) > _WORK_AT else None
     return pilot

@@ -14,6 +14,7 @@ from broker.model.health import Health, HealthKey
 from broker.model.limits import OVERRIDE_KEYS
 from broker.model.orders import Destination
 from broker.model.requests import Request
+from broker.policy.usage import Usage
 from broker.store import tables
 from broker.store.checks import DamagedRow, checked
 
@@ -34,6 +35,7 @@ _TYPE_OF_KIND: dict[str, Any] = {
     "request_seen": float,
     "spent": str,
     "token": Any,  # Its type is defined outside the store, and checked there with `parse`.
+    "usage": Usage,
 }
 
 
@@ -82,4 +84,6 @@ def _contradiction(key: str, record: object) -> str | None:
             return f"its value is about {record.entry}/{record.client}"
         case Health() if key.count("/") < len(HealthKey._fields) - 1:
             return "its key is not ENTRY/SUB_ENTRY/CLIENT"
+        case Usage() if not key.partition("/")[0].isdecimal():
+            return "its key is not DAY/ENTRY"
     return None

@@ -13,6 +13,7 @@ from broker.store.notes import read as read_notes
 from broker.store.rows import Rows
 
 _pilots = tables.pilots.c
+_PILOTS = select(*(column for column in _pilots if column is not _pilots.work))
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +58,7 @@ def _conditions(wanted: PilotFilter) -> list[ColumnElement[bool]]:
 
 
 def pilots(connection: Connection, wanted: PilotFilter, limit: int, before: int | None = None) -> Rows:
-    query = select(tables.pilots).where(*_conditions(wanted)).order_by(_pilots.id.desc()).limit(limit)
+    query = _PILOTS.where(*_conditions(wanted)).order_by(_pilots.id.desc()).limit(limit)
     return _rows(connection, query if before is None else query.where(_pilots.id < before))
 
 
@@ -67,7 +68,7 @@ def pilot_ids(connection: Connection, wanted: PilotFilter) -> list[int]:
 
 def latest_endings(connection: Connection, entry: str, limit: int) -> Rows:
     """The entry's newest ended pilots. Ordering by id lets the index on `entry` serve the query."""
-    query = select(tables.pilots).where(_pilots.entry == entry, func.coalesce(_pilots.outcome, "") != "")
+    query = _PILOTS.where(_pilots.entry == entry, func.coalesce(_pilots.outcome, "") != "")
     return _rows(connection, query.order_by(_pilots.id.desc()).limit(limit))
 
 

@@ -26,7 +26,7 @@ _PILOT_FIELDS = (
 )
 _AUDIT_FIELDS = ("at", "who", "action", "target", "allowed")
 _PLAIN_FIELDS = ("id", "batch", "submitted", *(name for name in _PILOT_FIELDS if name != "billing"))
-_LIVE_COLUMNS = (*Place._fields, *_PLAIN_FIELDS, "state", "billing")
+_LIVE_COLUMNS = (*Place._fields, *_PLAIN_FIELDS, "state", "billing", "work")
 _ENDED_COLUMNS = (*_LIVE_COLUMNS, "ended", "outcome", "exit_code", "message", "revision")
 _plain_values = attrgetter(*("hold_is_transient" if name == "passing" else name for name in _PLAIN_FIELDS))
 
@@ -63,7 +63,8 @@ def to_rows(changes: Changes, revision: int) -> list[Upsert]:
     audit = [(*attrgetter(*_AUDIT_FIELDS)(record), json.dumps(record.detail)) for record in changes.audit]
     live, ended = [], []
     for pilot in changes.pilots.values():
-        row = (*pilot.place, *_plain_values(pilot), str(pilot.state), _decimal_as_text(pilot.billing))
+        work = pilot.work and json.dumps(pilot.work._asdict())
+        row = (*pilot.place, *_plain_values(pilot), str(pilot.state), _decimal_as_text(pilot.billing), work)
         if end := pilot.ending:
             ending = (end.ended or pilot.since, str(end.outcome), end.exit_code, end.message, revision)
             ended.append(row + ending)
@@ -103,8 +104,8 @@ def load(connection: Connection, now: float) -> Saved:
         saved.batches[row["id"]] = BatchRecord(place=place, terms=terms, **row)
 
     names = (*Place._fields, "id", "batch", "submitted", "state", *_PILOT_FIELDS)
-    live = select(*pilots.c[names]).where(pilots.c.ended.is_(None)).order_by(pilots.c.id)
-    saved.pilots = _pilots(checked(connection, live), saved.batches)
+    live = select(*pilots.c[names], *tables.work_column(connection)).where(pilots.c.ended.is_(None))
+    saved.pilots = _pilots(checked(connection, live.order_by(pilots.c.id)), saved.batches)
 
     for day, entry, sub_entry, client, *spend in checked(connection, select(tables.spending)):
         saved.spending[SpendKey(day, entry, sub_entry, client)] = Spend(*spend)
@@ -124,13 +125,14 @@ def _pilots(rows: Iterable[Any], batches: dict[str, BatchRecord]) -> list[Pilot]
     """Equal places, terms and strings share one object, since there may be a million pilots."""
     places: dict[tuple[str, ...], Place] = {}
     no_terms = Terms()
-    pilots = []
+    pilots, work_at = [], 9 + len(_PILOT_FIELDS)
     for row in rows:
         where = row[:5]
         place = places.get(where) or places.setdefault(where, Place(*where))
         number, batch, submitted, state = row[5:9]
         terms = batches[batch].terms if batch in batches else no_terms
-        pilot = Pilot(number, place, sys.intern(batch), terms, submitted, state, *row[9:])
+        pilot = Pilot(number, place, sys.intern(batch), terms, submitted, state, *row[9:work_at])
+        pilot.work = row[work_at] if len(row) > work_at else None
         pilot.native_state, pilot.reason = sys.intern(pilot.native_state), sys.intern(pilot.reason)
         pilots.append(pilot)
     return pilots

@@ -8,6 +8,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    Connection,
     Dialect,
     Double,
     Index,
@@ -16,6 +17,7 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
+    inspect,
 )
 
 
@@ -82,6 +84,7 @@ pilots = Table(
     Column("message", Text),
     # Rises with each transaction that ends a pilot or corrects its end, so that an export can follow.
     Column("revision", BigInteger, index=True),
+    Column("work", JSON(none_as_null=True)),  # Its latest report: the fields of `Work`.
     Index("ix_pilots_batch", "batch"),
     Index("ix_pilots_entry", "entry"),
 )
@@ -133,3 +136,12 @@ leases = Table(
     *_required(Double, "expires"),
     *_required(Boolean, "stopped"),
 )
+
+
+def work_column(connection: Connection) -> list[Column[Any]]:
+    """Empty for a database of format 0001, which commands that only read must not migrate."""
+    if not connection.info.get("has_work"):
+        connection.info["has_work"] = any(
+            c["name"] == "work" for c in inspect(connection).get_columns("pilots")
+        )
+    return [pilots.c.work] if connection.info["has_work"] else []

@@ -9,7 +9,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from broker.engine import Body, Broker, Query, Reply, Role
-from broker.status import metrics, samples, views
+from broker.status import metrics, samples, usage, views
 from broker.web import dashboard
 
 API = "/api/v1"
@@ -86,6 +86,7 @@ ROUTES = [
     Route("GET", "/metrics", Role.READER, _metrics),
     _api("GET /warnings", Role.READER, views.warnings),
     _api("GET /entries/{entry}/samples", Role.READER, samples.samples),
+    _api("GET /usage", Role.READER, usage.usage),
     _api("GET /status", Role.READER, views.status),
     _api("GET /entries/{entry}", Role.READER, views.entry_detail),
     _api("GET /entries/{entry}/why", Role.READER, views.why),

@@ -240,6 +240,22 @@ class Contract:
         for _ in range(2):
             await driver.backend.clean_up([good.batch, bad.batch])
 
+    async def test_the_last_report_of_each_ended_pilot_is_read_however_it_ended(self, driver):
+        def report(jobs):
+            times = "busy=1 lost=0 startup=0 waiting=0 draining=0"
+            return f"echo pilot work: age=1 final=0 jobs={jobs} failed=0 {times} cpus=1"
+
+        ending = await driver.submit(driver.batch(f"{report(1)}; seq 9999; {report(2)}; echo bye", count=2))
+        killed = await driver.submit(driver.batch(f"{report(3)}; printf 'pilot work: age=2'; kill -9 $$"))
+        silent = await driver.submit(driver.batch(f"{report(4)}; seq 9999"))
+        pilots = [*ending, *killed, *silent]
+        await driver.endings(pilots)
+        found = await driver.backend.reports([*pilots, replace(silent[0], batch="0" * 16)])
+        assert {pilot: work.jobs for pilot, work in found.items()} == dict(
+            zip(pilots, [2, 2, 3], strict=False)
+        )
+        assert await Backend.reports(driver.backend, pilots) == found  # What a plug-in inherits.
+
     async def test_the_record_of_another_batch_under_the_same_id_is_not_taken(self, driver):
         [pilot] = await driver.run(driver.batch("true"))
         assert await driver.backend.outcomes([replace(pilot, batch="0" * 16)]) == {}

@@ -101,6 +101,22 @@ tests:
           - exp_labels: {severity: warning, entry: north}
             exp_annotations: {summary: "Most pilots fail. See `pilot-broker why north`."}
 
+  - name: efficiency
+    interval: 1m
+    input_series:
+      - {series: 'pilot_broker_core_seconds_total{entry="idle", use="busy"}', values: 0+10000x90}
+      - {series: 'pilot_broker_core_seconds_total{entry="idle", use="waiting"}', values: 0+20000x90}
+      - {series: 'pilot_broker_core_seconds_total{entry="small", use="busy"}', values: 0x90}
+      - {series: 'pilot_broker_core_seconds_total{entry="small", use="waiting"}', values: 0+100x90}
+      - {series: 'pilot_broker_core_seconds_total{entry="silent", use="busy"}', values: 0+20000x90}
+      - {series: 'pilot_broker_core_seconds_total{entry="silent", use="unmeasured"}', values: 0+90000x90}
+    alert_rule_test:
+      - alertname: PilotBrokerEfficiencyIsLow
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {severity: warning, entry: idle}
+            exp_annotations: {summary: "Most core time at idle is wasted. See `pilot-broker report`."}
+
   - name: credentials and budgets
     interval: 1m
     input_series:

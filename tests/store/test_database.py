@@ -9,6 +9,7 @@ from alembic.runtime.migration import MigrationContext
 
 from broker.model.pilots import Ending, Outcome, Place, State
 from broker.model.records import BatchRecord, Pilot, Spend, SpendKey, Terms
+from broker.model.work import Work
 from broker.store import database, tables
 from broker.store.changes import Changes
 from broker.store.database import StoreError
@@ -38,6 +39,7 @@ async def test_what_is_committed_is_loaded_as_it_was(store):
         2,
         "old",
     )
+    live.work = Work(9.5, False, 10**11, 1, 40.0, 4.0, 8.0, 24.0, 0.0, 8, None, 2048, system="Debian13")
     ended = Pilot(2, PLACE, "batch", TERMS, 10.5, ending=Ending(Outcome.FAILED, ended=20))
     spending = {SpendKey(3, "e", "s", "c"): Spend(Decimal("0.001"), Decimal(2), Decimal(3))}
     changes = Changes(

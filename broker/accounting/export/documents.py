@@ -14,8 +14,12 @@ _TYPES = {
         *("message", "account", "account_pricing", "cluster", "currency", "ingest_status"),
     ),
     "date": ("submitted", "started", "ended"),
-    "long": ("exit_code", "cpus", "gpus", "memory_bytes"),
-    "double": ("billing", "price", "wait_seconds", "elapsed_seconds", "time_limit_seconds"),
+    "long": ("exit_code", "cpus", "gpus", "memory_bytes", "payload_jobs", "payload_failed"),
+    "double": (
+        *("billing", "price", "wait_seconds", "elapsed_seconds", "time_limit_seconds"),
+        *("efficiency", "payload_cpu_seconds"),
+        *(f"{use}_core_hours" for use in ("busy", "startup", "waiting", "draining", "failed", "unmeasured")),
+    ),
 }
 _LONGEST_KEYWORD = 1024  # A term over 32 kB would get its whole document refused.
 
@@ -55,7 +59,7 @@ def document(broker: str, pilot: Pilot) -> dict[str, Any]:
         "wait_seconds": job.wait,
         "elapsed_seconds": job.elapsed,
         "time_limit_seconds": job.limit,
-        "cpus": terms.cpus,
+        "cpus": job.cpus,
         "gpus": terms.gpus,
         "memory_bytes": terms.memory,
         "account_pricing": terms.tier,
@@ -63,6 +67,9 @@ def document(broker: str, pilot: Pilot) -> dict[str, Any]:
             job.billing is None, job.limit is None, job.elapsed is None, job.price is None
         ),
     }
+    if job.usage and job.usage.reported:
+        fields |= {name: value for name, value in job.usage.figures().items() if not name.endswith("_pilots")}
+        fields["payload_cpu_seconds"] = job.total_cpu_seconds
     currency = re.sub(r"[\s.]", "_", job.currency.lower())
     for suffix, seconds in (("", job.limit), ("_used", job.elapsed)):
         if seconds is not None and job.billing is not None:

@@ -129,6 +129,7 @@ class SacctFile:
             self._billings(allocated, cpus),
             map(self._price, accounts, clusters) if self._pricing else repeat(None),
             repeat(self.currency),
+            repeat(None),
             strict=False,
         )
         jobs = map(partial(tuple.__new__, Job), fields)

@@ -10,11 +10,12 @@ from pydantic import Field
 from broker.backends.htcondor import description, gridmanager
 from broker.backends.htcondor.description import HTCondorOptions
 from broker.backends.htcondor.worker import Worker
-from broker.backends.output import add_error_lines, log_files, read_logs
+from broker.backends.output import add_error_lines, log_files, read_logs, read_reports
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, PilotRef, Seen
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
+from broker.model.work import Work
 from broker.process.worker import WorkerError
 
 _SCHEDD = "broker.backends.htcondor.schedd:Schedd"
@@ -126,6 +127,9 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
         else:  # Another factory submitted the pilot, and chose where its output goes.
             files = await self._call(self._helper, "output_files", pilot)
         return await asyncio.to_thread(read_logs, *files) if files else Logs()
+
+    async def reports(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Work]:
+        return await asyncio.to_thread(read_reports, pilots, self.log_dir)
 
     async def diagnose(self, batches: Sequence[Batch[HTCondorOptions]]) -> Sequence[Finding]:
         findings = [Finding("job history")]

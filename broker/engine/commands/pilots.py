@@ -22,7 +22,8 @@ from broker.model import records, scopes
 from broker.model.messages import WITHHELD
 from broker.model.pilots import Outcome, PilotRef, State
 from broker.model.scopes import Scope
-from broker.store import queries
+from broker.policy.usage import cpu_time_of, usage_of
+from broker.store import history, queries
 
 # An unset shell variable must not match each pilot that has no id at the site, or no batch.
 Searched = Annotated[Text, Field(min_length=1)]
@@ -59,6 +60,25 @@ class Probe(Body):
     client: Name
 
 
+class Slot(Reply):
+    cpus: int
+    memory: int | None = Field(description="MB")
+    disk: int | None = Field(description="KB")
+    gpus: int | None
+    system: str
+
+
+class Work(Reply):
+    """What the pilot has reported. Unless that is `final`, nothing is known of the time since."""
+
+    final: bool
+    payload_jobs: int
+    payload_failed: int
+    efficiency: float | None = Field(description="Busy core time over all that the report covers.")
+    cpu_seconds: float | None = Field(description="Used by the payloads that have ended.")
+    slot: Slot
+
+
 class Pilot(Reply):
     """`ended`, `outcome`, `exit_code` and `message` are null while the pilot lives."""
 
@@ -82,6 +102,7 @@ class Pilot(Reply):
     outcome: Outcome | None
     exit_code: int | None
     message: str | None
+    work: Work | None = Field(description="Null if no report has arrived.")
 
 
 class Step(Reply):
@@ -141,7 +162,7 @@ class PilotCommands(Commands):
             refusal = errors.Forbidden if caller.role else errors.NeedsToken
             raise refusal("a search of ended pilots needs a reader's token")
         wanted = replace(await self._filter(query), live=live, outcomes=query.outcome)
-        rows = await self.read(lambda db: queries.pilots(db, wanted, query.limit + 1, query.before))
+        rows = await self._rows(wanted, query.limit + 1, query.before)
         return Pilots(pilots=[_shown(caller, row) for row in rows[: query.limit]], next=query.following(rows))
 
     async def pilot(self, caller: Caller, pilot: int) -> PilotDetail:
@@ -233,8 +254,16 @@ class PilotCommands(Commands):
             members = (sub for sub in entry.sub_entries.values() if groups.intersection(sub.groups))
             yield from (scopes.sub_entry(entry.name, sub.name) for sub in members)
 
+    async def _rows(
+        self, wanted: queries.PilotFilter, limit: int, before: int | None = None
+    ) -> list[dict[str, Any]]:
+        rows = await self.read(lambda db: queries.pilots(db, wanted, limit, before))
+        reported = await self.read(lambda db: history.with_work(db, [row["id"] for row in rows]))
+        work = {pilot.id: _work(pilot, self.now) for pilot in reported}
+        return [row | {"work": work.get(row["id"])} for row in rows]
+
     async def _find(self, caller: Caller, pilot: int) -> Pilot:
-        rows = await self.read(lambda db: queries.pilots(db, queries.PilotFilter(ids=[pilot], live=None), 1))
+        rows = await self._rows(queries.PilotFilter(ids=[pilot], live=None), 1)
         if not rows:
             raise errors.NotFound(f"there is no pilot {pilot}")
         return _shown(caller, rows[0])
@@ -255,6 +284,13 @@ def _shown(caller: Caller, row: dict[str, Any]) -> Pilot:
     if row["message"] and not caller.has(Role.READER):
         row["message"] = WITHHELD
     return Pilot.model_validate(row)
+
+
+def _work(pilot: records.Pilot, now: float) -> Work:
+    assert pilot.work
+    usage = usage_of(pilot, now)
+    own = {"final": pilot.work.final, "cpu_seconds": cpu_time_of(pilot, usage), "slot": pilot.work._asdict()}
+    return Work.model_validate(usage.figures() | own)
 
 
 def _action(which: Choice, matched: list[records.Pilot], chosen: list[records.Pilot]) -> Action:

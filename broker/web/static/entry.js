@@ -6,6 +6,7 @@ import { Controls } from "./controls.js";
 import { h } from "./dom.js";
 import { badge, budgets, buttons, card, changes, choice, figure, heading, list, meter, moment } from "./parts.js";
 import { muted, note, number, origin, sentence, small, table, tiles, tokenField } from "./parts.js";
+import { efficiency, percent, usageLoader } from "./usage.js";
 
 const LATEST = 10;
 const FILTERS = { live: {}, held: { state: "held" }, ended: { show: "ended" } };
@@ -15,25 +16,27 @@ export class EntryPage {
   constructor(app, name) {
     Object.assign(this, { app, name, span: "hour", cursor: null, filter: "live", log: null });
     this.controls = new Controls(app, name);
+    this.loadUsage = usageLoader({ scope: `entries/${name}` });
   }
 
   async load() {
     const [scope, path, span] = [`entries/${this.name}`, `entries/${encodeURIComponent(this.name)}`, this.span];
     const entry = await get(path);
-    const [status, { findings }, samples, { pilots }] = await Promise.all([
+    const [status, { findings }, samples, { pilots }, usage] = await Promise.all([
       get("status", { scope }),
       get(`${path}/why`),
       get(`${path}/samples`, { span }),
       get("pilots", { scope, limit: LATEST, ...FILTERS[this.filter] }),
+      this.loadUsage(),
     ]);
-    return { status, entry, findings, samples, span, pilots };
+    return { status, entry, findings, samples, span, pilots, usage };
   }
 
   title() {
     return this.name;
   }
 
-  render({ entry, findings, samples, span, pilots }) {
+  render({ entry, findings, samples, span, pilots, usage }) {
     const point = (cursor) => {
       this.cursor = cursor;
       this.app.render();
@@ -59,7 +62,15 @@ export class EntryPage {
           card("Pilots over time", spans, chart(samples, span, this.cursor, point)),
           fill(entry),
         ),
-        h("div", {}, this.controls.render(entry), changes(entry.closures, []), budgets(entry.budgets), requests(entry)),
+        h(
+          "div",
+          {},
+          efficiency(usage),
+          this.controls.render(entry),
+          changes(entry.closures, []),
+          budgets(entry.budgets),
+          requests(entry),
+        ),
       ),
       this.pilots(pilots),
       this.log && this.output(this.log),
@@ -87,11 +98,12 @@ export class EntryPage {
         h("td", {}, badge(TONES[state] ?? "plain", state.replaceAll("_", " "))),
         h("td", { class: "roomy short" }, pilot.sub_entry),
         h("td", { class: "roomy short" }, pilot.client),
+        h("td", { class: "roomy short" }, pilot.work && achieved(pilot.work)),
         h("td", { class: "text" }, pilot.message || pilot.reason),
         h("td", {}, open),
       );
     };
-    const [job, ...place] = ["Job", "Sub-entry", "Client"].map((text) => heading(text, "roomy"));
+    const [job, ...place] = ["Job", "Sub-entry", "Client", "Payloads"].map((text) => heading(text, "roomy"));
     const headings = [heading("Pilot"), job, heading("State"), place, heading("Reason"), h("td")];
     return card(
       "Latest pilots",
@@ -140,6 +152,12 @@ export class EntryPage {
     );
   }
 }
+
+const achieved = ({ payload_jobs, payload_failed, efficiency }) => [
+  number(payload_jobs),
+  payload_failed > 0 && `, ${number(payload_failed)} failed`,
+  efficiency !== null && muted(` · ${percent(efficiency)} busy`),
+];
 
 const finding = ({ code, client, text, problem }) =>
   h(

@@ -4,21 +4,23 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { COUNTS, badge, begun, budgets, capital, card, changes, clock, entryLink, figure } from "./parts.js";
 import { list, muted, note, number, plural, scopeLink, small, table, tiles } from "./parts.js";
+import { efficiency, percent, usageLoader } from "./usage.js";
 
 const FIRST_WARNINGS = 5;
 const FIRST_ENTRIES = 4;
+const UNKNOWN = -1; // As an efficiency, it sorts below all others.
 const WORDS = { backend: "back end", backoff: "back-off", stall: "stalled" };
 // Kept while an entry's page is shown.
 const view = { search: "", sort: "state", reversed: false, allWarnings: false };
 
 export class Overview {
   constructor(app) {
-    this.app = app;
+    Object.assign(this, { app, loadUsage: usageLoader() });
   }
 
   async load() {
     const status = await get("status");
-    return { status, ...(await get("warnings")) };
+    return { status, ...(await get("warnings")), usage: await this.loadUsage() };
   }
 
   title({ warnings }) {
@@ -27,8 +29,8 @@ export class Overview {
   }
 
   render(data) {
-    const { status, warnings } = data;
-    const all = rowsOf(status, warnings);
+    const { status, warnings, usage } = data;
+    const all = rowsOf(status, warnings, usage);
     const sums = Object.fromEntries(COUNTS.map((name) => [name, all.reduce((sum, row) => sum + row[name], 0)]));
     return [
       this.verdict(this.title(data), warnings, all),
@@ -37,7 +39,14 @@ export class Overview {
         "div",
         { class: "columns" },
         h("div", {}, this.entries(all)),
-        h("div", {}, parts(status), budgets(status.budgets), changes(status.closures, status.overrides)),
+        h(
+          "div",
+          {},
+          efficiency(usage),
+          parts(status),
+          budgets(status.budgets),
+          changes(status.closures, status.overrides),
+        ),
       ),
     ];
   }
@@ -83,6 +92,7 @@ export class Overview {
       this.sorter("entry", ""),
       this.sorter("state", ""),
       ...COUNTS.map((name) => this.sorter(name, `figure ${name === "requested" ? "roomy" : ""}`)),
+      this.sorter("efficiency", "figure roomy"),
     ];
     return card(
       "Entries",
@@ -112,7 +122,7 @@ function order() {
   return reversed ? (a, b) => compare(b, a) : compare;
 }
 
-function rowsOf(status, warnings) {
+function rowsOf(status, warnings, usage) {
   const worst = new Map();
   for (const warning of warnings.filter((each) => each.level !== "forecast").reverse()) {
     for (const name of warning.entries) worst.set(name, warning);
@@ -122,7 +132,8 @@ function rowsOf(status, warnings) {
     const warning = worst.get(name);
     const [state, tone, word] = stateOf(entry, warning, closed.get(`entries/${name}`));
     const text = [name, word, ...Object.keys(entry.sub_entries), ...Object.keys(entry.clients)].join(" ");
-    return { ...entry, name, warning, state, tone, word, text: text.toLowerCase() };
+    const share = usage.entries[name]?.efficiency ?? UNKNOWN;
+    return { ...entry, efficiency: share, name, warning, state, tone, word, text: text.toLowerCase() };
   });
 }
 
@@ -146,6 +157,7 @@ const entryRow = (row) =>
     figure(row.idle),
     figure(row.running),
     figure(row.held, "held"),
+    h("td", { class: "figure roomy" }, row.efficiency === UNKNOWN ? muted("–") : percent(row.efficiency)),
   );
 
 function warningRow({ level, code, where, text, entries }) {
