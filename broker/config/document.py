@@ -55,6 +55,8 @@ class TemplateTable(SubEntryTable, tables.Upkeep):
     client_limits: Limits = Limits()
     allowed_clients: Items[Name] | None = None
     attributes: dict[str, Scalar] = Field(default_factory=dict)
+    gpu_properties: dict[str, Scalar] = Field(default_factory=dict)
+    priority: Annotated[int, Field(ge=-(10**6), le=10**6)] = 0
     budget: Budget | None = None
     sub_entries: dict[Name, Any] = Field(default_factory=dict)
     clients: dict[Name, Any] = Field(default_factory=dict)

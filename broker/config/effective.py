@@ -74,6 +74,8 @@ class Entry:
     allowed_clients: tuple[str, ...] | None = None
     former_names: tuple[str, ...] = ()
     attributes: Mapping[str, Scalar] = field(default_factory=dict)
+    gpu_properties: Mapping[str, Scalar] = field(default_factory=dict)
+    priority: int = 0  # Pool demand uses the highest first.
     budget: Budget | None = None
     upkeep: Upkeep = field(default_factory=Upkeep)
 

@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import ClassVar, Generic, Protocol, TypeVar
+from decimal import Decimal
+from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 from broker.config.effective import Config
 from broker.config.tables import Limits, SourceSettings
+from broker.model.decisions import Reason
 from broker.model.pilots import Counts, PilotRef, Place, State
+from broker.model.records import Pilot
 from broker.model.requests import Reading
 from broker.model.scopes import Scope
+from broker.model.slots import Learnt
 
 SettingsT = TypeVar("SettingsT", bound=SourceSettings)
 
@@ -17,11 +21,25 @@ class SourceError(Exception):
     """The source could not be read. Its last requests stay in force, and none of its pilots is excess."""
 
 
+class Room(NamedTuple):
+    """How many more pilots of a client an entry would take."""
+
+    closed: Reason | None  # It is disabled, paused, down, backed off or unlisted.
+    now: int  # Under every limit, rate, budget and back-off.
+    limit: Reason
+    in_all: int  # If none of them stayed idle.
+    limit_in_all: Reason
+    price: Decimal  # Of a core for an hour, at its dearest sub-entry. Zero without a price.
+
+
 class View(Protocol):
     """What a source may see of the broker."""
 
     @property
     def config(self) -> Config: ...
+
+    @property
+    def now(self) -> float: ...
 
     @property
     def shadow(self) -> bool:
@@ -43,11 +61,19 @@ class View(Protocol):
     def downtime(self, entry: str) -> str | None:
         """Why operators have closed every sub-entry to all clients; None if they have not."""
 
-    def is_open(self, entry: str, client: str) -> bool:
-        """False when the entry is disabled, paused, down, backed off or unlisted for this client."""
+    def is_retiring(self, place: Place) -> bool:
+        """Whether operators have told its glideins to take no more jobs."""
 
-    def room(self, entry: str, client: str) -> int:
-        """How many more pilots every limit, rate, budget and back-off would admit now."""
+    def room(self, entry: str, client: str) -> Room: ...
+
+    def learnt(self, entry: str, client: str) -> Learnt | None:
+        """As a reading last had it, in this run or an earlier one."""
+
+    def newly_ended(self, client: str) -> Sequence[Pilot]:
+        """The pilots that have ended since this source last asked."""
+
+    def is_wanted_by_others(self, source: str, entry: str, client: str, pilot: tuple[str, str]) -> bool:
+        """Whether demand from elsewhere may need this idle pilot, given by back end and job id."""
 
 
 class Source(ABC, Generic[SettingsT]):

@@ -2,22 +2,27 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 import structlog
 
 from broker.config.effective import ANY_CLIENT, Config
 from broker.config.tables import Limits
-from broker.demand.protocol import Source, SourceError
+from broker.demand.protocol import Room, Source, SourceError
 from broker.engine.credentials import CredentialReader, files_of_requests
 from broker.model.limits import BUDGET
 from broker.model.pilots import Counts, PilotRef, Place, State
+from broker.model.records import Pilot
 from broker.model.scopes import Scope
+from broker.model.slots import Learnt
 from broker.policy.candidates import Candidates
 from broker.policy.gates import Gates
 from broker.policy.planner import plan_unlimited
+from broker.policy.spending import core_price
 from broker.state.ledger import Ledger
-from broker.state.snapshot import client_snapshot
+from broker.state.snapshot import SnapshotBuilder, client_snapshot
 
 log = structlog.get_logger()
 
@@ -62,6 +67,11 @@ class LedgerView:
     def __init__(self, ledger: Ledger, shadow: bool) -> None:
         self.shadow = shadow
         self._ledger = ledger
+        self._last_ended: Pilot | None = None
+
+    @property
+    def now(self) -> float:
+        return self._ledger.clock.time()
 
     @property
     def config(self) -> Config:
@@ -92,12 +102,29 @@ class LedgerView:
         ]
         return reasons[0].text if reasons[0] and all(reasons) else None
 
-    def is_open(self, entry: str, client: str) -> bool:
-        snapshot = client_snapshot(self._ledger, entry, client)
-        return any(
-            not each.closed
-            for each in Candidates(snapshot).of_entry(entry, snapshot.entries[0].clients[0], ())
+    def is_retiring(self, place: Place) -> bool:
+        return self._ledger.is_retiring(place)
+
+    def room(self, entry: str, client: str) -> Room:
+        snapshot = SnapshotBuilder(self._ledger).add_counts(entry, [client], for_jobs=True).build()
+        candidates = Candidates(snapshot).of_entry(entry, snapshot.entries[0].clients[0], ())
+        closed = [each.closed for each in candidates if each.closed]
+        unlisted_first = sorted(closed, key=lambda reason: reason.code != "unlisted")
+        quotas = {scope: [q for q in own if q.measure != "idle"] for scope, own in snapshot.quotas.items()}
+        now, in_all = plan_unlimited(snapshot), plan_unlimited(replace(snapshot, quotas=quotas))
+        return Room(
+            unlisted_first[0] if len(closed) == len(candidates) else None,
+            *(now.submit, now.reason, in_all.submit, in_all.reason),
+            max(core_price(self._ledger.budgets.terms_in_file(each.place)) for each in candidates),
         )
 
-    def room(self, entry: str, client: str) -> int:
-        return plan_unlimited(client_snapshot(self._ledger, entry, client)).submit
+    def learnt(self, entry: str, client: str) -> Learnt | None:
+        return self._ledger.demand.learnt(entry, client)
+
+    def newly_ended(self, client: str) -> Sequence[Pilot]:
+        new = list(takewhile(lambda pilot: pilot is not self._last_ended, self._ledger.latest_ended))
+        self._last_ended = new[0] if new else self._last_ended
+        return [pilot for pilot in reversed(new) if pilot.place.client == client]
+
+    def is_wanted_by_others(self, source: str, entry: str, client: str, pilot: tuple[str, str]) -> bool:
+        return self._ledger.demand.is_wanted_by_others(source, entry, client, pilot)

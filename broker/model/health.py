@@ -29,3 +29,4 @@ class Health:
     latest_ids: tuple[int, ...] = ()  # Their ids, so that no pilot counts twice.
     failed_after: float = 0  # How long the last pilot that failed had run.
     last_start: float = 0
+    empty: bool = False  # That pilot only lacked a payload, which does not bind demand that follows jobs.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from broker.model.orders import Order
+from broker.model.slots import Learnt
 from broker.model.work import Work
 
 REST = "rest"  # The `source` of requests that are put over the API.
@@ -42,11 +43,18 @@ class Request:
     expires: float | None = None
     removal: Removal = Removal.IDLE
     margin: int = 0  # Pilots beyond the request that are left alone.
+    # Set only by a source that follows jobs: seconds for which idle pilots beyond the request are kept.
+    grace: float | None = None
     # A request that brings its own credentials or parameters has a tag, which its pilots carry.
     tag: str = ""
     scitoken_file: Path | None = None
     proxy_file: Path | None = None
     parameters: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def follows_jobs(self) -> bool:
+        """Its source sees the jobs, and itself slows those whose pilots get no payload."""
+        return self.grace is not None
 
     @property
     def credential_files(self) -> list[CredentialFile]:
@@ -82,3 +90,5 @@ class Reading:
     # By back end and job id: what the client's live pilots report in their pool, and what to tell them.
     work: Mapping[tuple[str, str], Work] = field(default_factory=dict)
     orders: Mapping[tuple[str, str], Order] = field(default_factory=dict)
+    needed: frozenset[tuple[str, str]] = frozenset()  # Pilots whose free room its waiting jobs would take.
+    learnt: Mapping[tuple[str, str], Learnt] = field(default_factory=dict)  # By entry and client.

@@ -14,10 +14,13 @@ JITTER = 0.2
 LONGEST_PROOF = 3600
 
 
+def wait_after(strikes: int, settings: BackoffSettings) -> float:
+    return min(settings.first * 2.0 ** min(strikes, 40), settings.ceiling)
+
+
 def struck(health: Health, reason: str, now: float, settings: BackoffSettings, rng: random.Random) -> Health:
     """Back off for twice as long as the last time, up to the ceiling."""
-    wait = min(settings.first * 2 ** min(health.strikes, 40), settings.ceiling)
-    until = now + wait * (1 - JITTER * rng.random())
+    until = now + wait_after(health.strikes, settings) * (1 - JITTER * rng.random())
     return replace(health, strikes=health.strikes + 1, since=now, until=until, reason=reason, refused=False)
 
 
@@ -65,6 +68,8 @@ def is_probe(pilot: Pilot, health: Health) -> bool:
 
 def proof_time(health: Health, settings: BackoffSettings) -> float:
     """How long a pilot must run to count as sound. Some sleep for many minutes after they fail."""
+    if health.empty:  # One that outlives an idle one has work.
+        return health.failed_after + settings.proven_after
     return max(settings.proven_after, min(2 * health.failed_after, LONGEST_PROOF))
 
 
@@ -77,7 +82,7 @@ def proved(health: Health, pilot: Pilot) -> Health:
 
 def ended_well(health: Health, pilot: Pilot) -> Health:
     health = proved(health, pilot)
-    return health if _is_failing(health) else replace(health, strikes=0, failed_after=0)
+    return health if _is_failing(health) else replace(health, strikes=0, failed_after=0, empty=False)
 
 
 def _is_failing(health: Health) -> bool:

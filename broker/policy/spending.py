@@ -55,6 +55,11 @@ def budget_costs(config: Config, learned: Mapping[str, Decimal], place: Place) -
     return costs | {UNBILLED: int(known_billing(learned, place, pilot) is None)}
 
 
+def core_price(terms: Terms) -> Decimal:
+    """For an hour; zero where there is no price."""
+    return (terms.price or Decimal(0)) * (terms.billing or 0) / (terms.cpus or 1)
+
+
 def time_limit(terms: Terms) -> float:
     """Batch systems keep limits in whole minutes, rounded up."""
     return -(-(terms.walltime or 0) // 60) * 60

@@ -130,7 +130,7 @@ class EntryUpkeep:
             return
         key, monotonic = (client.name, tag), self._snapshot.monotonic
         since = self._plan.excess_since[key] = self._entry.excess_since.get(key, monotonic)
-        if not self._is_due(self._snapshot.now - (monotonic - since), self._settings.excess_grace):
+        if not self._is_due(self._snapshot.now - (monotonic - since), _grace(self._settings, requests)):
             return
 
         why = "beyond the request" if is_open else "its entry is disabled, deleted or closed to the client"
@@ -195,6 +195,14 @@ def _beyond_request(
 
 def _removal(requests: Iterable[Request]) -> Removal:
     return min((request.removal for request in requests), default=Removal.IDLE)
+
+
+def _grace(settings: Upkeep, requests: Sequence[Request]) -> float | None:
+    """A source that sees the jobs knows sooner than the default that they have gone."""
+    asked = [request.grace for request in requests if request.grace is not None]
+    if "excess_grace" in settings.model_fields_set or not asked or len(asked) < len(requests):
+        return settings.excess_grace
+    return min(max(asked), settings.excess_grace or 0)
 
 
 def _idle_excess(counts: Counts, idle: int, total: int | None, stalled: int) -> int:

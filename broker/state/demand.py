@@ -11,6 +11,7 @@ from broker.config.effective import Config
 from broker.model import scopes
 from broker.model.orders import Orders
 from broker.model.requests import Reading, Request
+from broker.model.slots import Learnt
 from broker.state.clock import Clock
 from broker.state.journal import Journal, from_note
 from broker.state.marks import Marks
@@ -54,6 +55,8 @@ class Demand:
         for key, at in saved.notes.get("request_seen", {}).items():
             entry, _, client = key.partition("/")
             self._last_seen[entry][client] = at
+        notes = saved.notes.get("learnt", {})
+        self._learnt = {key: from_note(Learnt, value) for key, value in notes.items()}  # By ENTRY/CLIENT.
         for pair in self._stored:
             self._index(*pair)
 
@@ -81,6 +84,16 @@ class Demand:
     def has_joined(self, batch: str, job_id: str) -> bool:
         return any((batch, job_id) in joined for joined in self._joined.values())
 
+    def learnt(self, entry: str, client: str) -> Learnt | None:
+        return self._learnt.get(f"{entry}/{client}")
+
+    def is_wanted_by_others(self, source: str, entry: str, client: str, pilot: tuple[str, str]) -> bool:
+        """A request for a fixed number would replace a pilot that left."""
+        others = (name for name, each in self.sources.items() if name != source and each.speaks_for(client))
+        return any(not request.follows_jobs for request in self.of(entry, client)) or any(
+            name in self._incomplete or pilot in self.sources[name].reading.needed for name in others
+        )
+
     def put(self, request: Request) -> None:
         """Replace the stored request of that client at that entry."""
         self._stored[request.entry, request.client] = request
@@ -103,11 +116,14 @@ class Demand:
         if (orders := {} if stale else reading.orders) != source.orders:
             source.orders = orders
             self._marks.orders_changed.set()
-        before = source.by_pair
+        before, before_learnt = source.by_pair, source.reading.learnt
         source.reading, source.error, source.by_pair = reading, error, dict(by_pair)
         for pair in {**before, **by_pair}:
             if before.get(pair) != by_pair.get(pair):
                 self._index(*pair)
+        if reading.learnt is not before_learnt:
+            for (entry, client), learnt in reading.learnt.items():
+                self._keep_learnt(f"{entry}/{client}", learnt)
         self._joined.pop(name, None)
         if reading.joined:
             self._joined[name] = reading.joined
@@ -123,6 +139,8 @@ class Demand:
         for former, entry in config.renames.items():
             for client, at in self.last_seen(former).items():
                 self._last_seen[entry].setdefault(client, at)
+        for key in [key for key in self._learnt if key.partition("/")[0] not in config.entries]:
+            self._keep_learnt(key, None)
         for name, source in self.sources.items():
             self.read(name, source.reading, source.error)
 
@@ -192,6 +210,12 @@ class Demand:
             self._saw(entry, client)
         if len(before) != len(requests) or _without_expiry(before) != _without_expiry(requests):
             self._marks.mark(scopes.entry_client(entry, client))
+
+    def _keep_learnt(self, key: str, learnt: Learnt | None) -> None:
+        if learnt != self._learnt.pop(key, None):
+            self._journal.note("learnt", key, learnt)
+        if learnt:
+            self._learnt[key] = learnt
 
     def _saw(self, entry: str, client: str) -> None:
         now = self._last_seen[entry][client] = self._clock.time()

@@ -87,7 +87,7 @@ class SiteHealth:
         # An accepted call does not clear a back-off that began with failing pilots.
         only_calls_fail = health.until is None or health.refused
         struck = backoff.struck(health, reason, now, settings, self._rng)
-        self._update(place, replace(struck, refused=only_calls_fail))
+        self._update(place, replace(struck, refused=only_calls_fail, empty=False))
 
     def accepted(self, place: Place) -> None:
         self._avoided.pop(place._replace(request=""), None)
@@ -101,15 +101,19 @@ class SiteHealth:
             self._credit_later(pilot, now)
 
     def held(self, pilot: Pilot, now: float) -> None:
-        self._failed(pilot, self[health_key(pilot.place)], f"pilots are held: {pilot.reason}", now)
+        health = replace(self[health_key(pilot.place)], empty=False)
+        self._failed(pilot, health, f"pilots are held: {pilot.reason}", now)
 
-    def ended(self, pilot: Pilot, ending: Ending, now: float) -> None:
+    def ended(self, pilot: Pilot, ending: Ending, now: float, would_be_replaced: bool) -> None:
         health = backoff.retried_early(self[health_key(pilot.place)], now)
         ran = max((ending.ended or now) - (pilot.started or now), 0)
         proven_after = self._config.upkeep_of(pilot.place.entry).backoff.proven_after
         if failure := _failure(pilot, ending, ran, proven_after):
             reason = quoting(failure, ending.message)
-            self._failed(pilot, replace(health, failed_after=ran), reason, now)
+            self._failed(pilot, replace(health, failed_after=ran, empty=False), reason, now)
+        elif would_be_replaced and ending.outcome is Outcome.COMPLETED and _ran_nothing(pilot):
+            reason = "pilots leave without a payload"
+            self._failed(pilot, replace(health, failed_after=ran, empty=True), reason, now)
         elif ending.outcome in _SUCCESSES:
             self._update(pilot.place, backoff.ended_well(health, pilot))
         else:
@@ -147,6 +151,10 @@ class SiteHealth:
         self._health[key] = health
         self._marks.mark(scopes.entry_client(key.entry, key.client))
         self._journal.note("health", "/".join(key), health)
+
+
+def _ran_nothing(pilot: Pilot) -> bool:
+    return pilot.work is not None and pilot.work.final and not pilot.work.jobs
 
 
 def _failure(pilot: Pilot, ending: Ending, ran: float, proven_after: float) -> str | None:

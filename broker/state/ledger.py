@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection
 from dataclasses import replace
 from math import inf
@@ -37,6 +37,8 @@ from broker.store.store import Store
 
 log = structlog.get_logger()
 
+_ENDED_KEPT = 10_000
+
 
 class Ledger:
     def __init__(self, config: Config, store: Store, saved: Saved, clock: Clock, rng: random.Random) -> None:
@@ -56,6 +58,7 @@ class Ledger:
         self.trackers: dict[str, Tracker] = {}
         # Since the daemon started, by entry and by "submitted", "refused", "started" or an outcome.
         self.event_counts: Counter[tuple[str, str]] = Counter()
+        self.latest_ended: deque[Pilot] = deque(maxlen=_ENDED_KEPT)  # The newest first, for sources.
         self.finished_batches: dict[str, list[str]] = defaultdict(list)  # By back end: ready for clean-up.
         for spent, backend in saved.notes.get("spent", {}).items():
             self.finished_batches[backend].append(spent)
@@ -332,6 +335,7 @@ class Ledger:
         self._drop(pilot)
         pilot.since = self.clock.time()
         self.record_ending(pilot, ending, work)
+        self.latest_ended.appendleft(pilot)
         self._count_event(pilot, ending.outcome.value)
 
     def record_ending(self, pilot: Pilot, ending: Ending, work: Work | None = None) -> None:
@@ -352,9 +356,19 @@ class Ledger:
             self.budgets.saw_billing(pilot)
         self.recharge(pilot, before)
         self.work.count_ended(pilot, counted)
-        self.health.ended(pilot, ending, now)
+        self.health.ended(pilot, ending, now, self._would_be_replaced(pilot))
         self.marks.mark_pilots(pilot.place)
         self.journal.pilot(pilot)
+
+    def _would_be_replaced(self, pilot: Pilot) -> bool:
+        """Whether a request that knows nothing of jobs still asks for such pilots."""
+        requests = self.demand.of(pilot.place.entry, pilot.place.client)
+        return any(each.idle and not each.follows_jobs for each in requests) and not self.is_retiring(
+            pilot.place
+        )
+
+    def is_retiring(self, place: Place) -> bool:
+        return any(self.controls.closures(scope) for scope in self.config.scopes_of(place))
 
     def cleaned_up(self, backend: str, count: int) -> None:
         """The files of the first `count` of its finished batches have been removed."""

@@ -51,9 +51,9 @@ class SnapshotBuilder:
         self._entries.append(entry._replace(clients=clients_with_pilots, excess_since=excess_since))
         return self._entries[-1]
 
-    def add_counts(self, name: str, clients: Collection[str]) -> "SnapshotBuilder":
-        """Only these clients of the entry, and no single pilots."""
-        self._entries.append(self._entry(name, clients))
+    def add_counts(self, name: str, clients: Collection[str], for_jobs: bool = False) -> "SnapshotBuilder":
+        """Only these clients of the entry, and no single pilots. `for_jobs`: as if their jobs asked here."""
+        self._entries.append(self._entry(name, clients, for_jobs))
         return self
 
     def build(self) -> Snapshot:
@@ -82,10 +82,10 @@ class SnapshotBuilder:
             ledger.journal.error,
         )
 
-    def _entry(self, name: str, clients: Collection[str]) -> EntryState:
+    def _entry(self, name: str, clients: Collection[str], for_jobs: bool = False) -> EntryState:
         entry, pilots = self._config.entries.get(name), self._ledger.pilots
         subs = entry.sub_entries if entry else {}
-        states = [self._client(name, client, subs) for client in clients]
+        states = [self._client(name, client, subs, for_jobs) for client in clients]
         within = set(self._ledger.scopes_at(name, clients))
         for scope in within - self._scopes:
             if quotas := self._reader.for_planning(scope):
@@ -98,13 +98,16 @@ class SnapshotBuilder:
             name, states, counts, frozenset(scope for scope in within if scope.entry is None), {}
         )
 
-    def _client(self, entry: str, client: str, sub_entries: Iterable[str]) -> ClientState:
+    def _client(self, entry: str, client: str, sub_entries: Iterable[str], for_jobs: bool) -> ClientState:
         ledger, pilots, places = self._ledger, self._ledger.pilots, []
         for place in pilots.clients(entry).get(client, ()):
             oldest = next(iter(pilots.at(place, State.IDLE)), None)
             places.append(PlaceState(place, pilots.counts(place), oldest.since if oldest else None))
         names = (*sub_entries, *(each.place.sub_entry for each in places))
         health = {sub: ledger.health[HealthKey(entry, sub, client)] for sub in names}
+        requests, known = ledger.demand.of(entry, client), ledger.demand.is_known(entry, client)
+        if for_jobs or any(each.idle and each.follows_jobs for each in requests):
+            health = {sub: backoff.reopened(own) if own.empty else own for sub, own in health.items()}
         probes = {
             sub: sum(
                 pilot.place.sub_entry == sub and backoff.is_probe(pilot, own)
@@ -113,7 +116,6 @@ class SnapshotBuilder:
             for sub, own in health.items()
             if own.until is not None
         }
-        requests, known = ledger.demand.of(entry, client), ledger.demand.is_known(entry, client)
         counts = pilots.counts(scopes.entry_client(entry, client))
         return ClientState(client, requests, known, counts, places, health, probes)
 

@@ -14,6 +14,7 @@ from broker.model.health import Health, HealthKey
 from broker.model.limits import OVERRIDE_KEYS
 from broker.model.orders import Destination
 from broker.model.requests import Request
+from broker.model.slots import Learnt
 from broker.policy.usage import Usage
 from broker.store import tables
 from broker.store.checks import DamagedRow, checked
@@ -28,6 +29,7 @@ _TYPE_OF_KIND: dict[str, Any] = {
     "counter": NonNegativeInt,
     "export": tuple[int, int, list[int]],
     "health": Health,
+    "learnt": Learnt,
     "listed": str,
     "orders": Destination,
     "override": Override,

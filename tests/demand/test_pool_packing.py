@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker.demand.pool.packing import Jobs, Shape, Site, Slots, Supply, pack
+from broker.demand.pool.packing import Jobs, Site, Slots, Supply, pack
+from broker.model.slots import Shape
 
 SMALL = Shape(1, 1000, 0, 0)
 FOUR_CORES = Shape(4, 8000, 10**6, 0)
@@ -82,8 +83,10 @@ groups = st.builds(
     lambda n, need, fit: Jobs(n, dict.fromkeys(fit, need)), st.integers(1, 40), needs, st.sets(kinds)
 )
 queues = st.lists(groups, max_size=5)
-free_slots = st.lists(st.builds(Slots, kinds, shapes, st.integers(1, 3)), max_size=3)
-supplies = st.builds(Supply, st.integers(0, 12), st.just(0), st.just(0), st.integers(0, 3), st.booleans())
+free_slots = st.lists(st.tuples(kinds, shapes, st.integers(1, 3)).map(lambda row: Slots(*row)), max_size=3)
+supplies = st.tuples(st.integers(0, 12), st.just(0), st.just(0), st.integers(0, 3), st.booleans()).map(
+    lambda row: Supply(*row)
+)
 grids = st.lists(st.tuples(kinds, shapes, supplies), max_size=4).map(
     lambda rows: [Site(f"e{index}", *row) for index, row in enumerate(rows)]
 )
@@ -97,14 +100,14 @@ def each(site, group):
 @given(queues, grids)
 def test_jobs_are_left_over_exactly_when_no_entry_fits_them(jobs, sites):
     expected = [0 if any(each(site, group) for site in sites) else group.number for group in jobs]
-    assert pack(jobs, [], sites).unplaced == expected
+    assert [each.unplaced for each in pack(jobs, [], sites).placements] == expected
 
 
 @seeded
 @given(queues, grids)
 def test_the_pilots_have_enough_of_every_resource_and_none_is_without_a_job(jobs, sites):
-    wanted, unplaced = pack(jobs, [], sites)
-    placed = [group for group, left in zip(jobs, unplaced, strict=True) if not left]
+    wanted, placements = pack(jobs, [], sites)
+    placed = [group for group, each in zip(jobs, placements, strict=True) if not each.unplaced]
     for resource in range(len(SMALL)):
         needed = sum(group.number * min(group.needs.values())[resource] for group in placed)
         assert sum(wanted[site.entry] * site.shape[resource] for site in sites) >= needed

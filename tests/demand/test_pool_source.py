@@ -12,7 +12,9 @@ from broker.config.effective import ANY_CLIENT, Config, Entry, Launch, SubEntry
 from broker.config.fields import Table
 from broker.config.tables import BrokerSettings, Limits, PilotSettings
 from broker.demand.pool import source as pool
-from broker.demand.protocol import SourceError
+from broker.demand.protocol import Room, SourceError
+from broker.model import scopes
+from broker.model.decisions import Reason
 from broker.model.pilots import Counts, PilotRef, Place, State
 from tests.payloads.glideins import User
 from tests.waiting import eventually_async
@@ -40,8 +42,14 @@ class Broker:
         states = [s for (p, s), refs in self.live.items() for _ in refs if scope in self.config.scopes_of(p)]
         return Counts(idle=states.count(State.IDLE), running=states.count(State.RUNNING), total=len(states))
 
+    @property
+    def now(self):
+        return time.time()
+
     def room(self, entry, client):
-        return self.config.entries[entry].limits.max_total - self.counts(f"entries/{entry}").total
+        free = self.config.entries[entry].limits.max_total - self.counts(f"entries/{entry}").total
+        limit = Reason("max_total", scopes.entry(entry), "")
+        return Room(limit if entry in self.closed else None, free, limit, free, limit, 0)
 
     def places(self, entry):
         return {place for place, _ in self.live if place.entry == entry}
@@ -49,8 +57,17 @@ class Broker:
     def pilots(self, place, state):
         return self.live.get((place, state), ())
 
-    def is_open(self, entry, client):
-        return entry not in self.closed
+    def learnt(self, entry, client):
+        return None
+
+    def newly_ended(self, client):
+        return ()
+
+    def is_retiring(self, place):
+        return False
+
+    def is_wanted_by_others(self, *_):
+        return False
 
 
 @pytest.fixture
@@ -234,7 +251,7 @@ PICKY = {"cpus": 4, "glidein": {"collector": "c", "token_file": "t", "settings":
         ),
         ([FOUR_CORES | {"disk": "1GB"}], {"request_disk": "2GB"}, "2048 MB of disk"),
         ([FOUR_CORES, FOUR_CORES | {"cpus": 2}], {"request_cpus": 4}, "offers 2 cores"),
-        ([], {"requirements": "HasCVMFS"}, "(no entry has the attribute hascvmfs)"),
+        ([], {"requirements": "HasCVMFS"}, "(HasCVMFS) fails at the nearest entry, which has no hascvmfs"),
         ([], {"should_transfer_files": "no"}, "TARGET.FileSystemDomain == MY.FileSystemDomain"),
         (
             [FOUR_CORES | {"walltime": "1h"}],

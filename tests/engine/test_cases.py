@@ -47,7 +47,7 @@ async def test_pilots_that_their_collector_forgets_go_on_running_and_counting(ri
 async def test_a_source_sees_the_room_that_every_kind_of_limit_leaves(rig, source, text, room):
     await rig.start(text)
     await rig.ask(2)
-    assert LedgerView(rig.ledger, shadow=False).room("e", "c") == room
+    assert LedgerView(rig.ledger, shadow=False).room("e", "c").now == room
 
 
 @simulated
@@ -58,4 +58,4 @@ async def test_a_source_sees_room_for_one_probe_at_a_sick_entry(rig, source):
     for job in rig.jobs():
         rig.world.end(job, Outcome.FAILED)
     await rig.wait(60)
-    assert LedgerView(rig.ledger, shadow=False).room("e", "c") == 1
+    assert LedgerView(rig.ledger, shadow=False).room("e", "c").now == 1

@@ -1,23 +1,34 @@
-"""For one client, the slot that each entry's pilots offer, and the pilots that the entry has."""
+"""For one client, the slot that each entry's pilots offer, and how many more the entry would take."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from math import inf
 
-from broker.config.effective import Config
+from broker.config.effective import Config, SubEntry
+from broker.config.tables import PilotSettings
 from broker.demand.pool import slot
-from broker.demand.pool.messages import Offer, PilotId
-from broker.demand.pool.packing import Shape, Supply
-from broker.demand.protocol import View
-from broker.model import scopes
-from broker.model.pilots import PilotRef, State
+from broker.demand.pool.messages import Offer
+from broker.demand.pool.packing import Supply
+from broker.demand.pool.pilots import AtEntry
+from broker.demand.protocol import Room
+from broker.model.pilots import Place
+from broker.model.slots import SeenSlot, Shape
+from broker.model.text import digest
+
+_MANY = 10**9
+
+
+def sub_entries(config: Config, client: str, entry: str) -> list[tuple[SubEntry, PilotSettings]]:
+    """Those that the client's next pilot may use, each with that pilot."""
+    subs = config.entries[entry].sub_entries.values()
+    found = [(sub, launch.pilot) for sub in subs if (launch := sub.launch(client))]
+    return [each for each in found if each[0].enabled] or found
 
 
 def offers(config: Config, client: str, entries: Iterable[str], now: float) -> Iterator[Offer]:
     """A pilot may use any sub-entry, so an entry offers only what all its sub-entries have."""
     for entry in (config.entries[name] for name in entries):
-        sub_entries = [sub for sub in entry.sub_entries.values() if sub.launch(client)]
-        sub_entries = [sub for sub in sub_entries if sub.enabled] or sub_entries
-        pilots = [launch.pilot for sub in sub_entries if (launch := sub.launch(client))]
+        pilots = [pilot for _, pilot in sub_entries(config, client, entry.name)]
         if not pilots or not entry.allows(client):
             continue
         walltime = min((pilot.walltime for pilot in pilots if pilot.walltime), default=None)
@@ -34,6 +45,7 @@ def offers(config: Config, client: str, entries: Iterable[str], now: float) -> I
             Shape(*map(min, zip(*map(slot.shape_of, pilots), strict=True))),
             attributes | {"GLIDEIN_ToRetire": retire, "GLIDEIN_ToDie": die},
             sorted(starts),
+            entry.gpu_properties,
         )
 
 
@@ -47,40 +59,60 @@ def of_unknown_size(config: Config, client: str, entries: Iterable[str]) -> Iter
             yield entry.name
 
 
-@dataclass
-class LivePilots:
-    """One client's live pilots at one entry, compared with the slots in its pool."""
-
-    live: dict[PilotId, PilotRef] = field(default_factory=dict)
-    absent: list[PilotRef] = field(default_factory=list)  # Running, but not in the pool.
-    lagging: int = 0  # In the pool, though the back end still shows them as idle.
-    overdue: int = 0  # Idle for longer than `stall_after`.
+def settings_digest(config: Config, client: str, entry: str) -> str:
+    """Changes with whatever may change the slot of the entry's next pilot."""
+    routes = [(sub.backends, sub.options, pilot) for sub, pilot in sub_entries(config, client, entry)]
+    return digest([repr(routes), repr(config.entries[entry].attributes)])
 
 
-def live_pilots(view: View, client: str, entry: str, joined: frozenset[PilotId], now: float) -> LivePilots:
-    found = LivePilots()
-    stall_after = view.config.upkeep_of(entry).stall_after
-    for place in view.places(entry):
-        for state in State if place.client == client else ():
-            for pilot in view.pilots(place, state):
-                key = (place.backend, pilot.job_id)
-                found.live[key] = pilot
-                if state is State.RUNNING and key not in joined:
-                    found.absent.append(pilot)
-                elif state is State.IDLE and key in joined:
-                    found.lagging += 1
-                elif state is State.IDLE and stall_after is not None and now - pilot.submitted > stall_after:
-                    found.overdue += 1
-    return found
+def common_to_sub_entries(
+    config: Config, client: str, offer: Offer, seen: Sequence[SeenSlot]
+) -> list[SeenSlot]:
+    """A slot from a larger sub-entry does not count in full, since the next pilot may go to a smaller one."""
+    if len({slot.shape_of(pilot) for _, pilot in sub_entries(config, client, offer.entry)}) == 1:
+        return list(seen)
+    return [replace(each, shape=Shape(*map(min, each.shape, offer.shape))) for each in seen]
 
 
-def supply(view: View, client: str, entry: str, pilots: LivePilots) -> Supply:
-    counts = view.counts(scopes.entry_client(entry, client))
-    queued = counts.idle - pilots.lagging
-    return Supply(
-        room=queued + view.room(entry, client),
-        queued=queued,
-        overdue=pilots.overdue,
-        started=counts.total - queued,
-        is_open=view.is_open(entry, client),
+def supply(
+    config: Config, client: str, offer: Offer, room: Room, pilots: AtEntry, lead_time: float, patience: float
+) -> Supply:
+    """`patience` is how long jobs wait for this entry before they go to another."""
+    queued = len(pilots.waits) + pilots.in_doubt
+    at_once = queued + room.now
+    # Each pilot that starts makes room under `max_idle` for another.
+    rounds = max(patience / max(lead_time, *pilots.waits, config.broker.interval), 1)
+    in_time = min(queued + room.in_all, int(min(at_once * rounds, _MANY)) if at_once else 0)
+    limit = room.limit_in_all if in_time == queued + room.in_all else room.limit
+    places = (
+        Place(backend, offer.entry, sub.name, client)
+        for sub, _ in sub_entries(config, client, offer.entry)
+        for backend in sub.backends
     )
+    shape = offer.shape
+    return Supply(
+        room=at_once,
+        queued=queued,
+        overdue=sum(wait > patience for wait in pilots.waits),
+        started=pilots.started,
+        is_open=not room.closed,
+        later=max(in_time - at_once, 0),
+        rank=(
+            -config.entries[offer.entry].priority,
+            float(room.price),
+            shape.gpus,
+            shape.memory / shape.cpus,
+        ),
+        limited_in=limit.scope,
+        scopes=frozenset.intersection(*(frozenset(config.scopes_of(place)) for place in places)),
+    )
+
+
+def patience(config: Config, entry: str, overflow_after: float | None) -> float:
+    waits = (overflow_after, config.upkeep_of(entry).stall_after, inf)
+    return next(wait for wait in waits if wait is not None)
+
+
+def awaited(supply: Supply) -> Supply:
+    """While its back end may answer soon, equal entries take its jobs and worse ones do not."""
+    return supply._replace(is_open=True, later=_MANY)

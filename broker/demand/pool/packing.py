@@ -2,23 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import groupby
 from typing import NamedTuple
 
+from broker.model.slots import Shape
 
-class Shape(NamedTuple):
-    """In HTCondor's units: memory in MB, disk in KB."""
-
-    cpus: int
-    memory: int
-    disk: int
-    gpus: int
-
-    def holds(self, need: "Shape") -> int:
-        """How many jobs fit. Each needs at least a core."""
-        return max(min(have // wanted for have, wanted in zip(self, need, strict=True) if wanted), 0)
-
-    def less(self, need: "Shape", times: int = 1) -> "Shape":
-        return Shape(*(have - wanted * times for have, wanted in zip(self, need, strict=True)))
+PilotId = tuple[str, str]  # A pilot's back end and job id.
 
 
 class Jobs(NamedTuple):
@@ -26,6 +17,14 @@ class Jobs(NamedTuple):
 
     number: int
     needs: Mapping[int, Shape]  # What one job takes of each kind of slot that it matches.
+    avoids: frozenset[str] = frozenset()  # Entries whose slots and pilots are no use to them.
+    can_wait: bool = True  # For slots that are still busy.
+
+
+class Availability(Enum):
+    FREE = auto()  # Or its pilot runs, and is about to join the pool.
+    SOON_FREE = auto()  # Its payload should end before a new pilot could start.
+    REQUESTED = auto()
 
 
 class Slots(NamedTuple):
@@ -34,6 +33,9 @@ class Slots(NamedTuple):
     kind: int
     room: Shape
     number: int = 1
+    entry: str = ""  # Empty for a slot that is not the client's pilot's.
+    pilot: PilotId | None = None
+    availability: Availability = Availability.FREE
 
 
 class Supply(NamedTuple):
@@ -44,6 +46,10 @@ class Supply(NamedTuple):
     overdue: int = 0  # Among the queued, those that have waited too long to be counted on.
     started: int = 0
     is_open: bool = True
+    later: int = 0  # Pilots beyond `room` that it would take in good time, as queued ones start.
+    rank: tuple[float, ...] = ()  # The lowest is used first.
+    limited_in: str = ""  # The scope whose limit keeps it from taking more.
+    scopes: frozenset[str] = frozenset()  # Those that all its pilots count in.
 
 
 class Site(NamedTuple):
@@ -53,21 +59,33 @@ class Site(NamedTuple):
     supply: Supply
 
 
+@dataclass
+class Placement:
+    """Where one of the given `Jobs` went."""
+
+    unplaced: int = 0  # They fit nowhere.
+    entries: set[str] = field(default_factory=set)  # Whose pilots they take, or ask for.
+    pilots: set[PilotId] = field(default_factory=set)  # Whose free room they take.
+    has_slot: bool = False  # At least one fits in a slot that is free.
+
+
 class Packing(NamedTuple):
     pilots: Counter[str]  # Idle pilots to keep, by entry.
-    unplaced: list[int]  # For each of the given `Jobs`, how many fit nowhere.
+    placements: list[Placement]
 
 
 def pack(jobs: Sequence[Jobs], spaces: Sequence[Slots], sites: Sequence[Site]) -> Packing:
-    """Each job goes into one free slot or one pilot. A job whose pilot is overdue gets a second one."""
+    """Each job goes into one of `spaces`, in their order, or a pilot. If that is overdue, it gets two."""
     packing = _stable_fit(jobs, spaces, sites)
     if not any(site.supply.overdue for site in sites):
         return packing
     # The overdue pilots stay requested, so that they keep their place in the site's queue.
-    elsewhere = _stable_fit(jobs, spaces, [_without_overdue(site) for site in sites]).pilots
+    elsewhere = _stable_fit(jobs, spaces, [_without_overdue(site) for site in sites])
     for site in sites:
-        if site.supply.is_open and not site.supply.overdue and elsewhere[site.entry]:
-            packing.pilots[site.entry] = max(packing.pilots[site.entry], elsewhere[site.entry])
+        if site.supply.is_open and not site.supply.overdue and elsewhere.pilots[site.entry]:
+            packing.pilots[site.entry] = max(packing.pilots[site.entry], elsewhere.pilots[site.entry])
+    for first, second in zip(packing.placements, elsewhere.placements, strict=True):
+        first.entries |= second.entries
     return packing
 
 
@@ -94,8 +112,8 @@ def _first_fit(
     jobs: Sequence[Jobs], spaces: Sequence[Slots], sites: Sequence[Site], *, queued_first: bool
 ) -> Packing:
     """The jobs with the fewest entries go first, and among those the largest."""
-    packing = Packing(Counter(), [0] * len(jobs))
-    sites = sorted(sites, key=lambda site: (-site.supply.overdue, site.entry))
+    packing = Packing(Counter(), [Placement() for _ in jobs])
+    sites = sorted(sites, key=lambda site: (site.supply.rank, -site.supply.overdue, site.entry))
     choices = [_jobs_per_pilot(group, sites) for group in jobs]
 
     def order(index: int) -> tuple[int, ...]:
@@ -103,44 +121,54 @@ def _first_fit(
         return len(choices[index]), *(-amount for amount in largest)
 
     for index in sorted(range(len(jobs)), key=order):
-        needs = jobs[index].needs
-        left, spaces = _fill(jobs[index].number, needs, spaces)
+        group, placement = jobs[index], packing.placements[index]
+        left, spaces = _fill(group.number, group, spaces, placement)
         if not left:
             continue
         chosen = _split(left, choices[index], packing.pilots, queued_first)
         packing.pilots.update({site.entry: count for site, count in chosen.items()})
-        left, rests = _fill(left, needs, [Slots(site.kind, site.shape, n) for site, n in chosen.items()])
+        new = [Slots(s.kind, s.shape, n, s.entry, None, Availability.REQUESTED) for s, n in chosen.items()]
+        placement.unplaced, rests = _fill(left, group, new, placement)
         spaces = [*spaces, *rests]
-        packing.unplaced[index] = left
     return packing
 
 
 def _jobs_per_pilot(jobs: Jobs, sites: Sequence[Site]) -> dict[Site, int]:
-    fitting = {site: site.shape.holds(jobs.needs[site.kind]) for site in sites if site.kind in jobs.needs}
-    return {site: count for site, count in fitting.items() if count}
+    matching = (site for site in sites if site.kind in jobs.needs and site.entry not in jobs.avoids)
+    return {site: count for site in matching if (count := site.shape.holds(jobs.needs[site.kind]))}
 
 
-def _fill(jobs: int, needs: Mapping[int, Shape], spaces: Sequence[Slots]) -> tuple[int, list[Slots]]:
-    """Returns the number of jobs that did not fit, and the remaining free resources."""
+def _fill(left: int, jobs: Jobs, spaces: Sequence[Slots], placement: Placement) -> tuple[int, list[Slots]]:
+    """Returns how many of the `left` jobs did not fit, and the remaining free resources."""
     after = []
     for space in spaces:
-        need = needs.get(space.kind) if jobs else None
-        if not need or not (each := space.room.holds(need)):
+        need = jobs.needs.get(space.kind) if left else None
+        if not need or not _may_use(jobs, space) or not (each := space.room.holds(need)):
             after.append(space)
             continue
-        placed = min(jobs, each * space.number)
-        jobs -= placed
+        placed = min(left, each * space.number)
+        left -= placed
+        placement.has_slot |= space.availability is Availability.FREE
+        placement.entries.update(filter(None, [space.entry]))
+        placement.pilots.update(filter(None, [space.pilot]))
         full, rest = divmod(placed, each)
         for number, taken in ((full, each), (min(rest, 1), rest), (space.number - full - min(rest, 1), 0)):
             if number and (room := space.room.less(need, taken)).cpus:
-                after.append(Slots(space.kind, room, number))
-    return jobs, after
+                after.append(space._replace(room=room, number=number))
+    return left, after
+
+
+def _may_use(jobs: Jobs, space: Slots) -> bool:
+    return space.entry not in jobs.avoids and (
+        jobs.can_wait or space.availability is not Availability.SOON_FREE
+    )
 
 
 def _split(jobs: int, holds: Mapping[Site, int], planned: Counter[str], queued_first: bool) -> Counter[Site]:
     """Choose pilots for the jobs: queued ones, then new ones within the limits, then new ones past them.
 
-    Asking past a limit, or of a closed entry, submits nothing, but gives `why` a reason to show.
+    `holds` is in the order of rank. Asking past a limit, or of a closed entry, submits nothing, but gives
+    `why` a reason to show.
     """
     chosen: Counter[Site] = Counter()
 
@@ -160,10 +188,20 @@ def _split(jobs: int, holds: Mapping[Site, int], planned: Counter[str], queued_f
     def preference(site: Site) -> tuple[int, int]:
         return max(holds[site] - jobs, 0), site.supply.started + planned[site.entry]
 
+    def unused(site: Site) -> int:
+        return site.supply.room - planned[site.entry] - chosen[site]
+
     if queued_first:
         for site in holds:
             take(site, site.supply.queued - planned[site.entry])
     opened = [site for site in holds if site.supply.is_open]
-    spread({site: site.supply.room - planned[site.entry] - chosen[site] for site in opened})
-    spread(dict.fromkeys(opened or holds, jobs))
+    tiers = [list(equals) for _, equals in groupby(opened or holds, key=lambda site: site.supply.rank)]
+    full: set[str] = set()
+    for tier in tiers if opened else ():
+        # Under a limit that they share, a worse entry would only take the better one's room.
+        tier = [site for site in tier if full.isdisjoint(site.supply.scopes)]
+        spread({site: unused(site) for site in tier})
+        spread({site: unused(site) + site.supply.later for site in tier})
+        full.update(site.supply.limited_in for site in tier)
+    spread(dict.fromkeys(tiers[0] if tiers else (), jobs))
     return chosen

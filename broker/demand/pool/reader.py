@@ -2,20 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 
 from classad2 import ClassAd, ClassAdException, ExprTree
-from htcondor2 import AdType, Collector, QueryOpts, Schedd
+from htcondor2 import AdType, Collector
 
-from broker.demand.pool import matching, slot
-from broker.demand.pool.matching import RESOURCES, amount, offer_ad, outside_references
-from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, PilotId, PoolState
-from broker.demand.pool.packing import Shape
+from broker.demand.pool import ads, matching, slot
+from broker.demand.pool.messages import FreeSlot, JobGroup, JoinedPilot, Offer, PoolState
+from broker.demand.pool.packing import PilotId
+from broker.demand.pool.schedds import JobQueue
+from broker.model.slots import Shape
+from broker.model.work import parse_work
 
-# Scheduler, grid and local jobs take no slot, and an idle pilot must not cause more pilots.
-_IDLE = "JobStatus == 1 && !member(JobUniverse, {7, 9, 12}) && GlideinFactory is undefined"
 _MAY_HAVE_ROOM = 'DynamicSlot =!= true && Activity =?= "Idle" && State =!= "Drained"'
 _TAGS = (slot.FACTORY, slot.CLIENT, slot.BACKEND, slot.JOB_ID)
+_MOST_NEW_SLOTS = 100  # At one reading, since each takes milliseconds. The others follow.
 
 
 class Reader:
@@ -25,24 +27,32 @@ class Reader:
 
     wanted = staticmethod(matching.wanted)
 
-    def state(self, broker_name: str, client: str, offers: Sequence[Offer]) -> PoolState:
+    def state(
+        self, broker_name: str, client: str, offers: Sequence[Offer], unseen: Collection[PilotId]
+    ) -> PoolState:
+        """`unseen` are the pilots whose slots are wanted in full."""
         collector = Collector(self._collector)
         schedds = collector.query(AdType.Schedd, projection=["Name", "MyAddress", "CondorVersion"])
-        others = collector.query(
-            AdType.Startd, f"!({_MAY_HAVE_ROOM})", ["Name", "DynamicSlot", "Activity", *RESOURCES, *_TAGS]
-        )
+        projection = ["Name", "DynamicSlot", "Activity", *ads.RESOURCES, *_TAGS]
+        others = collector.query(AdType.Startd, f"!({_MAY_HAVE_ROOM})", projection)
         busy = defaultdict(list)
         for ad in others:
             if ad.get("DynamicSlot") is True and ad.get("Activity") != "Idle":
-                busy[re.sub(r"_\d+@", "@", ad["Name"], count=1)].append(_shape(ad))
+                busy[re.sub(r"_\d+@", "@", ad["Name"], count=1)].append(ads.shape_of(ad))
         slots = collector.query(AdType.Startd, _MAY_HAVE_ROOM)
         free = [(ad, room) for ad in slots if min((room := _room(ad, busy[ad["Name"]]))[:2]) > 0]
-        starts = [*(ad for ad, _ in free), *map(offer_ad, offers)]
+        own = defaultdict(list)
+        for ad in (*slots, *others):
+            if pilot := _pilot_id(ad, broker_name, client):
+                own[pilot].append(ad)
+        new = ((pilot, own[pilot][0]) for pilot in unseen if pilot in own and _is_whole(own[pilot][0]))
+        starts = [*(ad for ad, _ in free), *map(ads.offer_ad, offers)]
         return PoolState(
             schedds={ad["Name"]: repr(ad) for ad in schedds},
             free=[FreeSlot(repr(ad), room, _pilot_id(ad, broker_name, client)) for ad, room in free],
-            joined=frozenset(tag for ad in (*slots, *others) if (tag := _pilot_id(ad, broker_name, client))),
-            job_attributes=frozenset(name for ad in starts for name in outside_references(ad, ["Start"])),
+            joined={pilot: _joined(its_ads) for pilot, its_ads in own.items()},
+            new_slots={pilot: ads.seen_slot(ad) for pilot, ad in islice(new, _MOST_NEW_SLOTS)},
+            job_attributes=frozenset(name for ad in starts for name in ads.outside_references(ad, ["Start"])),
         )
 
     def constraint_problem(self) -> str | None:
@@ -53,25 +63,10 @@ class Reader:
             return f"the constraint {self._constraint!r} is not a ClassAd expression"
         return None
 
-    def idle_jobs(self, name: str, location: str, attributes: frozenset[str]) -> list[JobGroup]:
-        """The schedd does the grouping, so the answer does not grow with the number of jobs."""
-        schedd = Schedd(ClassAd(location))
-        constraint = f"{_IDLE} && ({self._constraint})"
-        # A grouped query silently finds nothing unless it groups by all that its constraint looks at.
-        names = attributes | outside_references(ClassAd({"It": ExprTree(constraint)}), ["It"])
-        projection = [*sorted(names), "Requirements", *(f"Request{resource}" for resource in RESOURCES)]
-        groups = schedd.query(constraint, projection, opts=QueryOpts.GroupBy)
-        if not groups and schedd.query(constraint, ["ProcId"], limit=1):
-            # Either the first job has just come, or the constraint hides what it looks at.
-            groups = schedd.query(constraint, projection, opts=QueryOpts.GroupBy)
-            if not groups:
-                raise ValueError("it has idle jobs, but cannot group them under this constraint")
-        found = []
-        for ad in groups:
-            number, example = ad.pop("JobCount"), ad.pop("JobIds").split()[0]
-            del ad["Id"]
-            found.append(JobGroup(repr(ad), number, f"{example} at {name}"))
-        return sorted(found)
+    def idle_jobs(
+        self, name: str, location: str, attributes: frozenset[str], min_age: float
+    ) -> list[JobGroup]:
+        return JobQueue(name, location, self._constraint, attributes).idle_jobs(min_age)
 
 
 def _pilot_id(ad: ClassAd, broker_name: str, client: str) -> PilotId | None:
@@ -79,15 +74,28 @@ def _pilot_id(ad: ClassAd, broker_name: str, client: str) -> PilotId | None:
     return (backend, job_id) if (its_broker, its_client) == (broker_name, client) and job_id else None
 
 
-def _shape(ad: ClassAd, prefix: str = "") -> Shape:
-    return Shape(*(amount(ad.eval(prefix + name)) if prefix + name in ad else 0 for name in RESOURCES))
+def _is_whole(ad: ClassAd) -> bool:
+    """Whether it is a partitionable slot's ad, with all its attributes."""
+    return ad.get("PartitionableSlot") is True
+
+
+def _joined(slots: Sequence[ClassAd]) -> JoinedPilot:
+    """From all of one pilot's ads, of which a partitionable slot's is the first."""
+    first = slots[0]
+    if _is_whole(first):
+        shape = ads.shape_of(first, "TotalSlot")
+    else:
+        shape = Shape(*map(sum, zip(*map(ads.shape_of, slots), strict=True)))
+    payloads = [ads.shape_of(ad) for ad in slots if ad.get("Activity") != "Idle"]
+    retires = ads.number(first, "GLIDEIN_ToRetire") or slot.NEVER
+    return JoinedPilot(shape, payloads, retires, parse_work(str(first.get(slot.WORK, ""))))
 
 
 def _room(ad: ClassAd, busy: Iterable[Shape]) -> Shape:
     """A slot's free resources. A claimed but idle slot is free, since its job still shows as idle."""
-    if ad.get("PartitionableSlot") is not True:
-        return _shape(ad)
-    room = _shape(ad, "TotalSlot")
+    if not _is_whole(ad):
+        return ads.shape_of(ad)
+    room = ads.shape_of(ad, "TotalSlot")
     for taken in busy:
         room = room.less(taken)
     return room

@@ -6,7 +6,7 @@ from broker.config.effective import Config
 from broker.config.fields import Scalar
 from broker.config.launches import MEMORY_PER_CPU
 from broker.config.tables import PilotSettings
-from broker.demand.pool.packing import Shape
+from broker.model.slots import Shape
 from broker.model.units import megabytes
 
 ANY_DISK = 2**50  # KB, for a pilot that states none: it offers what its node has.
@@ -23,8 +23,8 @@ WORK = "GLIDEIN_Work"  # Its latest report, as `parse_work` reads it.
 
 # A part of every glidein's START. A job's run time has several names; the first that is set counts.
 _RUN_TIMES = ("MaxRuntime", "MaxWallTimeMins * 60", "AllowedExecuteDuration", "AllowedJobDuration")
-_RUN_TIME = "".join(f"isReal(TARGET.{each} * 1.0) ? TARGET.{each} : " for each in _RUN_TIMES) + "0"
-FINISHES_IN_TIME = f"time() + ({_RUN_TIME}) <= GLIDEIN_ToDie"
+RUN_TIME = "".join(f"isReal(TARGET.{each} * 1.0) ? TARGET.{each} : " for each in _RUN_TIMES) + "0"
+FINISHES_IN_TIME = f"time() + ({RUN_TIME}) <= GLIDEIN_ToDie"
 
 _DETECTED = re.compile(
     r"Machine|Name|Arch|Microarch|OpSys\w*|Utsname\w*|Kernel\w*|Condor(Version|Platform)|CPU(Family|ModelNumber)"

@@ -1,7 +1,6 @@
 """`[[demand]] type = "pool"`: turns the idle jobs of an HTCondor pool into requests."""
 
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
@@ -10,17 +9,15 @@ from pydantic import Field
 from broker.backends.htcondor.worker import Worker
 from broker.config.effective import Config
 from broker.config.errors import nearest
-from broker.config.fields import Items, Name, Period
+from broker.config.fields import Duration, Items, Name, Period
 from broker.config.tables import SourceSettings
 from broker.demand.pool import entries
-from broker.demand.pool.entries import LivePilots
-from broker.demand.pool.messages import JobGroup, Offer, PoolDemand, PoolState
+from broker.demand.pool.history import PoolHistory
+from broker.demand.pool.messages import JobGroup, PoolDemand, PoolState
 from broker.demand.protocol import Source, SourceError, View
-from broker.model.pilots import PilotRef
-from broker.model.requests import Notice, Reading, Request
+from broker.model.requests import Notice, Reading
 from broker.process.worker import WorkerError
 
-JOINS_WITHIN = 600.0  # Seconds for which a running pilot counts as free room before it joins the pool.
 REMEMBERED_FOR = 3600.0  # Seconds for which the last demand stays in force while a query fails.
 
 
@@ -30,6 +27,8 @@ class PoolSettings(SourceSettings):
     schedds: Annotated[Items[str], Field(min_length=1)] | None = None
     constraint: str = "true"
     entries: Annotated[Items[Name], Field(min_length=1)] | None = None
+    min_age: Duration = 0.0
+    overflow_after: Period | None = None  # None means each entry's `stall_after`.
     timeout: Period = 20.0
 
 
@@ -48,7 +47,7 @@ class PoolSource(Source[PoolSettings]):
         super().__init__(name, settings)
         self._worker = Worker("broker.demand.pool.reader:Reader", settings.collector, settings.constraint)
         self._queues: dict[str, _Queue] = {}
-        self._due: dict[PilotRef, float] = {}  # Until when each running pilot is expected to join.
+        self._history = PoolHistory(name, settings.client, settings.overflow_after)
         self._last, self._last_at = Reading(()), 0.0
 
     def problems(self, config: Config) -> Sequence[tuple[str, str]]:
@@ -69,21 +68,28 @@ class PoolSource(Source[PoolSettings]):
         return client == self.settings.client
 
     async def read(self, view: View) -> Reading:
-        now, config = time.time(), view.config
+        now, config, client = view.now, view.config, self.settings.client
         names = dict.fromkeys(self.settings.entries or config.entries)
-        offers = list(entries.offers(config, self.settings.client, names, now))
+        offers = list(entries.offers(config, client, names, now))
         try:
             if problem := await self._call("constraint_problem"):
                 raise SourceError(problem)
             # Slots first: a job that starts between the two queries then lowers demand, never raises it.
-            state: PoolState = await self._call("state", config.broker.name, self.settings.client, offers)
+            unlearnt = self._history.pilots.unlearnt(view)
+            state: PoolState = await self._call("state", config.broker.name, client, offers, unlearnt)
         except WorkerError as error:
             last = self._last if now - self._last_at < REMEMBERED_FOR else Reading(())
             notice = self._notice(f"cannot read the collector, so the last demand stands: {error}")
-            return replace(last, notices=[notice], partial=True)
+            return replace(last, notices=[notice], partial=True, orders={})
         failures = await self._read_schedds(state, now)
-        reading = await self._demand(view, config, offers, state, now)
-        self._last = replace(reading, notices=[*failures, *reading.notices], partial=bool(failures))
+        if view.config is not config:
+            raise SourceError("the configuration changed during the reading")
+        groups = [group for name in sorted(self._queues) for group in self._queues[name].groups]
+        self._last = await self._history.read(view, offers, state, groups, self._match)
+        if failures:  # A schedd that did not answer may have work for an idle pilot.
+            orders = {pilot: order for pilot, order in self._last.orders.items() if not order.leave_if_idle}
+            notices = [*failures, *self._last.notices]
+            self._last = replace(self._last, notices=notices, partial=True, orders=orders)
         self._last_at = now
         return self._last
 
@@ -101,49 +107,21 @@ class PoolSource(Source[PoolSettings]):
             try:
                 if name not in locations:
                     raise WorkerError("the collector does not know it")
-                groups = await self._call("idle_jobs", name, locations[name], state.job_attributes)
+                groups = await self._call(
+                    "idle_jobs", name, locations[name], state.job_attributes, self.settings.min_age
+                )
                 self._queues[name] = _Queue(locations[name], groups, now)
             except WorkerError as error:
                 kept = ", so its last demand stands" if name in self._queues else ""
                 failures.append(self._notice(f"cannot read the schedd {name}{kept}: {error}"))
         return failures
 
-    async def _demand(
-        self, view: View, config: Config, offers: Sequence[Offer], state: PoolState, now: float
-    ) -> Reading:
-        if view.config is not config:
-            raise SourceError("the configuration changed during the reading")
-        client = self.settings.client
-        pilots = {name: entries.live_pilots(view, client, name, state.joined, now) for name in config.entries}
-        supplies = {o.entry: entries.supply(view, client, o.entry, pilots[o.entry]) for o in offers}
-        live = {key: pilot for each in pilots.values() for key, pilot in each.live.items()}
-        # The collector goes on listing the slot of a pilot that was killed.
-        free = [slot for slot in state.free if slot.pilot is None or slot.pilot in live]
-        groups = [group for name in sorted(self._queues) for group in self._queues[name].groups]
-        starting = self._starting(pilots, state, now)
+    async def _match(self, *arguments: Sequence[object]) -> PoolDemand:
         try:
-            wanted: PoolDemand = await self._call("wanted", groups, free, offers, supplies, starting)
+            wanted: PoolDemand = await self._call("wanted", *arguments)
         except WorkerError as error:
-            raise SourceError(f"cannot match {len(groups)} groups of jobs: {error}") from None
-        requests = []
-        for entry, supply in supplies.items():
-            idle = wanted.pilots.get(entry, 0)
-            if idle or pilots[entry].lagging:
-                # Without `total`, a pilot that starts before the next reading would be replaced.
-                total = idle + supply.started + min(supply.overdue, idle)
-                requests.append(Request(self.name, entry, client, entry, idle + pilots[entry].lagging, total))
-        joined = frozenset((live[key].batch, live[key].job_id) for key in state.joined if key in live)
-        return Reading(requests, [self._notice(text) for text in wanted.unmatched], joined)
-
-    def _starting(self, pilots: Mapping[str, LivePilots], state: PoolState, now: float) -> dict[str, int]:
-        """By entry, the running pilots that may yet join the pool."""
-        due: dict[PilotRef, float] = {}
-        for each in pilots.values():
-            due |= {pilot: self._due.get(pilot, now + JOINS_WITHIN) for pilot in each.absent}
-            # A pilot that joins and then vanishes from the pool is not starting any more.
-            due |= {pilot: now for key, pilot in each.live.items() if key in state.joined}
-        self._due = due
-        return {entry: sum(now < due[pilot] for pilot in each.absent) for entry, each in pilots.items()}
+            raise SourceError(f"cannot match {len(arguments[0])} groups of jobs: {error}") from None
+        return wanted
 
     async def _call(self, method: str, *arguments: object) -> Any:
         return await self._worker.call(method, *arguments, timeout=self.settings.timeout)

@@ -1,0 +1,140 @@
+"""Follows groups of idle jobs over time, and slows those whose pilots leave without starting them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from broker.config.tables import BackoffSettings
+from broker.demand.pool.messages import GroupResult, JobGroup
+from broker.demand.pool.pilots import EmptyPilot, Followed
+from broker.model.slots import Shape
+from broker.model.units import format_time
+from broker.policy.backoff import wait_after
+
+_FIRST_STRIKES = 2  # An empty pilot costs more than a refusal, so its waits begin at 4 times `first`.
+_MOST_NOTICES = 20
+
+
+@dataclass
+class Slowdown:
+    entry: str  # Of the last empty pilot.
+    since: float
+    until: float  # The jobs ask for no pilot before then.
+    strikes: int
+    measured: bool  # The pilot itself reported that it had no payload.
+    allowed: int = 1  # How many of them ask afterwards.
+
+
+@dataclass
+class Waiting:
+    """The jobs that share one `JobGroup.key`."""
+
+    since: float
+    unmoved_since: float  # None of them has started or gone since then.
+    payloads_before: int  # The client's count of payloads at that time.
+    firsts: Sequence[str] = ()
+    number: int = 0
+    # From the last packing.
+    needs: Mapping[str, Shape] = field(default_factory=dict)
+    has_slot: bool = False
+    asks: set[str] = field(default_factory=set)
+    asked_until: dict[str, float] = field(default_factory=dict)  # By entry.
+    avoided_until: dict[str, float] = field(default_factory=dict)
+    slowdown: Slowdown | None = None
+
+    def counted(self, now: float) -> int | None:
+        if self.slowdown is None:
+            return None
+        return 0 if now < self.slowdown.until else self.slowdown.allowed
+
+    def avoids(self, now: float) -> frozenset[str]:
+        return frozenset(entry for entry, until in self.avoided_until.items() if now < until)
+
+
+class WaitingJobs:
+    def __init__(self) -> None:
+        self.by_key: dict[str, Waiting] = {}
+
+    def update(self, groups: Iterable[JobGroup], payloads: int, now: float) -> None:
+        same_key = defaultdict(list)
+        for group in groups:
+            same_key[group.key].append(group)
+        self.by_key = {key: self.by_key.get(key) or Waiting(now, now, payloads) for key in same_key}
+        for key, jobs in self.by_key.items():
+            firsts = list(dict.fromkeys(group.first for group in same_key[key]))
+            number = sum(group.number for group in same_key[key])
+            if number < jobs.number or not set(firsts).issuperset(jobs.firsts):
+                jobs.unmoved_since, jobs.payloads_before = now, payloads
+                if jobs.slowdown and not jobs.slowdown.measured:
+                    jobs.slowdown = None
+            jobs.firsts, jobs.number = firsts, number
+            jobs.asked_until |= dict.fromkeys(jobs.asks, now)
+
+    def left_empty(self, pilot: EmptyPilot, settings: BackoffSettings, now: float) -> None:
+        """Slow the jobs that asked for the pilot, and waited for all its life."""
+        entry = pilot.place.entry
+        for jobs in self._that_asked(entry, pilot.submitted):
+            moving = jobs.unmoved_since > pilot.started
+            if jobs.since > pilot.started or (moving and not pilot.measured):
+                continue
+            if pilot.dismissed and entry in jobs.needs:  # They had other slots.
+                continue
+            jobs.avoided_until[entry] = now + settings.ceiling
+            if moving and jobs.needs.keys() - jobs.avoids(now):  # The fault may be this entry's alone.
+                continue
+            last = jobs.slowdown
+            if last is None or pilot.submitted >= last.since:  # Pilots that were sent together count once.
+                strikes = last.strikes + 1 if last else _FIRST_STRIKES
+                until = now + wait_after(strikes, settings)
+                jobs.slowdown = Slowdown(entry, now, until, strikes, pilot.measured)
+
+    def got_payload(self, pilot: Followed) -> None:
+        """Each new pilot that starts slowed jobs lets them ask for two more."""
+        for jobs in self._that_asked(pilot.place.entry, pilot.ref.submitted):
+            slowdown = jobs.slowdown
+            if slowdown and pilot.in_pool and jobs.unmoved_since >= (pilot.started or 0) >= slowdown.since:
+                jobs.avoided_until.pop(pilot.place.entry, None)
+                slowdown.allowed += 2 * pilot.in_pool.shape.cpus
+                if slowdown.allowed >= jobs.number:
+                    jobs.slowdown = None
+
+    def _that_asked(self, entry: str, submitted: float) -> list[Waiting]:
+        return [jobs for jobs in self.by_key.values() if jobs.asked_until.get(entry, 0) >= submitted]
+
+    def weighed(
+        self, groups: Iterable[JobGroup], lead_time: Callable[[str], float], now: float
+    ) -> Iterator[JobGroup]:
+        """The groups, each with what its history allows it."""
+        left = {key: jobs.counted(now) for key, jobs in self.by_key.items()}
+        for group in groups:
+            jobs, counted = self.by_key[group.key], left[group.key]
+            if counted is not None:
+                left[group.key] = max(counted - group.number, 0)
+            # Once a new pilot could have come, waiting for a busy slot has proved to be a mistake.
+            can_wait = now - jobs.unmoved_since <= min(map(lead_time, jobs.needs), default=0)
+            yield group._replace(counted=counted, avoids=jobs.avoids(now), can_wait=can_wait)
+
+    def packed(self, groups: Iterable[JobGroup], results: Iterable[GroupResult]) -> None:
+        for jobs in self.by_key.values():
+            jobs.needs, jobs.has_slot, jobs.asks = {}, False, set()
+        for group, (needs, placement) in zip(groups, results, strict=True):
+            jobs = self.by_key[group.key]
+            jobs.needs = {**jobs.needs, **needs}
+            jobs.has_slot |= placement.has_slot
+            jobs.asks |= placement.entries
+
+    def notices(self, now: float) -> Iterator[tuple[str, str]]:
+        """An entry and a sentence for each slowed group. Jobs that fit no entry have a better reason."""
+        slowed = [(jobs, jobs.slowdown) for jobs in self.by_key.values() if jobs.slowdown and jobs.needs]
+        for jobs, slowdown in sorted(slowed, key=lambda pair: -pair[0].number)[:_MOST_NOTICES]:
+            pace = (
+                f"they ask for no pilot until {format_time(slowdown.until)}"
+                if now < slowdown.until
+                else "they get pilots a few at a time"
+            )
+            text = (
+                f"{jobs.number} idle job{'s' * (jobs.number != 1)}, such as {jobs.firsts[0]}, did not start "
+                f"on pilots at {slowdown.entry}, so {pace}. No clause of their requirements fails there; "
+                "`condor_q -better-analyze` shows a concurrency limit or another cause"
+            )
+            yield slowdown.entry, text
