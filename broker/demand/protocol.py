@@ -61,9 +61,6 @@ class View(Protocol):
     def downtime(self, entry: str) -> str | None:
         """Why operators have closed every sub-entry to all clients; None if they have not."""
 
-    def is_retiring(self, place: Place) -> bool:
-        """Whether operators have told its glideins to take no more jobs."""
-
     def room(self, entry: str, client: str) -> Room: ...
 
     def learnt(self, entry: str, client: str) -> Learnt | None:

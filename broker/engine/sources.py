@@ -102,9 +102,6 @@ class LedgerView:
         ]
         return reasons[0].text if reasons[0] and all(reasons) else None
 
-    def is_retiring(self, place: Place) -> bool:
-        return self._ledger.is_retiring(place)
-
     def room(self, entry: str, client: str) -> Room:
         snapshot = SnapshotBuilder(self._ledger).add_counts(entry, [client], for_jobs=True).build()
         candidates = Candidates(snapshot).of_entry(entry, snapshot.entries[0].clients[0], ())

@@ -363,12 +363,8 @@ class Ledger:
     def _would_be_replaced(self, pilot: Pilot) -> bool:
         """Whether a request that knows nothing of jobs still asks for such pilots."""
         requests = self.demand.of(pilot.place.entry, pilot.place.client)
-        return any(each.idle and not each.follows_jobs for each in requests) and not self.is_retiring(
-            pilot.place
-        )
-
-    def is_retiring(self, place: Place) -> bool:
-        return any(self.controls.closures(scope) for scope in self.config.scopes_of(place))
+        asked = any(each.idle and not each.follows_jobs for each in requests)
+        return asked and not self.controls.is_retiring(self.config, pilot, self.clock.time())
 
     def cleaned_up(self, backend: str, count: int) -> None:
         """The files of the first `count` of its finished batches have been removed."""

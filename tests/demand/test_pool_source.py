@@ -63,9 +63,6 @@ class Broker:
     def newly_ended(self, client):
         return ()
 
-    def is_retiring(self, place):
-        return False
-
     def is_wanted_by_others(self, *_):
         return False
 

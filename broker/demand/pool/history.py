@@ -1,12 +1,12 @@
 """Turns a reading of a pool into requests and orders, in the light of the readings before it."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from broker.demand.pool import entries, learning
 from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, Outlook, PoolDemand, PoolState
 from broker.demand.pool.packing import PilotId
-from broker.demand.pool.pilots import Followed, PoolPilots
+from broker.demand.pool.pilots import Followed, News, PoolPilots
 from broker.demand.pool.turns import Turns
 from broker.demand.pool.waiting import WaitingJobs
 from broker.demand.protocol import Room, View
@@ -34,8 +34,15 @@ class PoolHistory:
         self, view: View, offers: Sequence[Offer], state: PoolState, groups: Sequence[JobGroup], match: Match
     ) -> Reading:
         now, config, client = view.now, view.config, self._client
-        self._learn(view, offers, state, groups)
         rooms = {offer.entry: view.room(offer.entry, client) for offer in offers}
+        news = self._learn(view, rooms, state)
+        self._waiting.update(groups, self.pilots.payloads, now)
+        for pilot in news.first_payload:
+            self._waiting.got_payload(pilot)
+        for empty in news.empty:
+            # At a closed entry, operators may have sent the pilot away.
+            if (entry := empty.place.entry) in rooms and not rooms[entry].closed:
+                self._waiting.left_empty(empty, config.upkeep_of(entry).backoff, now)
         outlooks = {offer.entry: self._outlook(view, offer, rooms[offer.entry]) for offer in offers}
         groups = list(self._waiting.weighed(groups, self._lead_time, now))
         wanted = await match(groups, self._free_slots(state.free), list(outlooks.values()))
@@ -60,15 +67,13 @@ class PoolHistory:
             learnt={(entry, client): learnt for entry, learnt in self._learnt.items()},
         )
 
-    def _learn(
-        self, view: View, offers: Sequence[Offer], state: PoolState, groups: Sequence[JobGroup]
-    ) -> None:
+    def _learn(self, view: View, names: Iterable[str], state: PoolState) -> News:
         now, config, client = view.now, view.config, self._client
         learnt = self._learnt = {
             entry: learning.valid_for(
                 view.learnt(entry, client), entries.settings_digest(config, client, entry), now
             )
-            for entry in (offer.entry for offer in offers)
+            for entry in names
         }
         news = self.pilots.update(view, state.joined, {entry: self._horizon(view, entry) for entry in learnt})
         for pilot in news.joined:
@@ -79,13 +84,7 @@ class PoolHistory:
                 new.is_learnt = True
                 if (entry := new.place.entry) in learnt:
                     learnt[entry] = learning.with_slot(learnt[entry], seen, new.ref.submitted, now)
-
-        self._waiting.update(groups, self.pilots.payloads, now)
-        for pilot in news.first_payload:
-            self._waiting.got_payload(pilot)
-        for empty in news.empty:
-            if empty.place.entry in learnt and not view.is_retiring(empty.place):
-                self._waiting.left_empty(empty, config.upkeep_of(empty.place.entry).backoff, now)
+        return news
 
     def _lead_time(self, entry: str) -> float:
         return self._learnt[entry].lead_time if entry in self._learnt else 0
