@@ -271,3 +271,27 @@ async def test_it_fits_a_phone_in_light_and_dark(page, daemons):
         assert await page.locator("html, .card, .scroll").evaluate_all(too_wide) == []
         backgrounds.add(await page.evaluate("getComputedStyle(document.body).backgroundColor"))
     assert len(backgrounds) == 2
+
+
+async def test_both_pages_and_the_commands_show_what_pilots_report(page, daemons):
+    times = "busy=3 lost=1 startup=2 waiting=3 draining=1"
+    line = f"pilot work: age=0.5 final=0 jobs=7 failed=2 {times} cpus=900 cpu_time=1 memory=64 node=wn7"
+    pilot = {"executable": "/bin/sh", "arguments": ["-c", f"sleep 1; echo {line}"], "cpus": 900}
+    daemon = daemons(site(1, south={"pilot": pilot}) | {"demand": []}).start()
+    await page.goto(daemon.url)
+    await expect(card(page, "Efficiency")).to_contain_text("No pilot has run.")
+    daemon.api("POST", "/entries/south/probe", {"client": "astro"})
+    eventually(lambda: daemon.rows("SELECT id FROM pilots WHERE ended"))
+
+    await refreshes(page, card(page, "Efficiency"), "30%7 payloads, 2 failed")
+    await expect(card(page, "Efficiency")).to_contain_text("Not measured")
+    await expect(page.get_by_role("row", name="south")).to_contain_text("30%")
+    await page.get_by_role("link", name="south").click()
+    await press(page, "Ended")
+    await expect(card(page, "Latest pilots")).to_contain_text("7, 2 failed · 30% busy")
+    await expect(card(page, "Efficiency")).to_contain_text(re.compile(r"Failed payloads.*\d%"))
+
+    assert re.search(r" 7 \(2 failed\) +30%", daemon.command("pilots", "--ended").stdout)
+    in_full = daemon.command("pilots", "--ended", "--history").stdout
+    assert re.search(r"node +wn7\n.*cpu_time +1s\n +slot +900 cpus, 64 MB of memory\n", in_full, re.DOTALL)
+    assert daemon.command("report").stdout.splitlines()[-1].split()[:5] == ["total", "7", "2", "0", "30%"]

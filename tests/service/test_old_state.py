@@ -13,6 +13,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from broker.backends.local.supervisor import identify
@@ -90,6 +91,7 @@ def test_the_state_of_the_first_release_opens_whole(daemon, scratch, restored):
 
     total = daemon.command("report").stdout.splitlines()[-1].split()
     assert total == ["total", "14", "0.0", "9.000", "CHF", "0.000", "CHF", "268ms", "5", "0", "0%"]
+    assert "no pilot has reported its work" in daemon.command("report").stderr
     assert "entries/drained was drained by admin" in json.dumps(daemon.api("GET", "/pilots/1"))
     as_ann = {"Authorization": "Bearer anns-secret"}
     assert len(daemon.request("GET", "/api/v1/audit", headers=as_ann)[1]["records"]) == 18
@@ -101,3 +103,30 @@ def test_the_state_of_the_first_release_opens_whole(daemon, scratch, restored):
     for name, idle in {"paused": 5, "down": 5, "limited": 0}.items():
         daemon.reaches(name, idle=idle, in_doubt=0)
     assert daemon.rows("select key from notes where key like 'entries/limited max%'") == []
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_commands_that_only_read_leave_the_first_format_as_it_is(daemon, request, kind):
+    def sql(statement):
+        if kind == "sqlite":
+            return [tuple(row.values()) for row in daemon.rows(statement)]
+        with psycopg.connect(daemon.config["broker"]["database"]) as connection:
+            return list(cursor) if (cursor := connection.execute(statement)).description else None
+
+    if kind == "postgresql":
+        daemon.config["broker"]["database"] = request.getfixturevalue("postgres").new_database()
+        daemon.write()
+        assert "Copied 14 pilots" in daemon.command("copy-state").stdout
+        sql("ALTER TABLE pilots DROP work; UPDATE alembic_version SET version_num = '0001'")
+
+    report = json.loads(daemon.command("report", "--json").stdout)
+    assert [report[key] for key in ("jobs", "unmeasured_pilots", "payload_jobs")] == [14, 5, None]
+    assert json.loads(daemon.command("plan", "--json").stdout)["decisions"]
+    daemon.start("--shadow")
+    assert daemon.api("GET", "/pilots/1")["work"] is None
+    assert daemon.api("GET", "/entries/failing/why")["findings"]
+    daemon.stop()
+    assert sql("SELECT version_num FROM alembic_version") == [("0001",)]
+
+    daemon.start()
+    assert sql("SELECT count(*) FROM pilots WHERE id <= 14 AND work IS NULL") == [(14,)]
