@@ -75,6 +75,7 @@ def load_config(path: Path) -> Config:
         *_batch_problems(draft, backends),
         *_demand_problems(draft),
         *_budget_problems(draft),
+        *_core_problems(draft),
     ]
     if problems:
         raise ConfigError(problems)
@@ -182,6 +183,20 @@ def _demand_problems(draft: Draft) -> Iterator[Problem]:
             # An entry with a problem of its own is absent from the draft; do not report it again.
             if not any(each in faulty for each in (value if isinstance(value, tuple) else [str(value)])):
                 yield origin.at(key).problem(text)
+
+
+def _core_problems(draft: Draft) -> Iterator[Problem]:
+    """A whole node without `cpus` would count as one core."""
+    config = draft.config
+    for sample in (place for place, launch in sample_places(config) if launch.pilot.cores_unknown):
+        entry, clients = config.entries[sample.entry], [sample.client]
+        if sample.client == SAMPLE_CLIENT:
+            own = entry.sub_entries[sample.sub_entry].launches
+            clients += [name for name in (*config.clients, *entry.limits_by_client) if name not in own]
+        within = (scope for client in clients for scope in config.scopes_of(sample._replace(client=client)))
+        if any((limits := config.limits_of(scope)) and limits.max_cores is not None for scope in within):
+            text = "takes whole nodes under a max_cores limit: set pilot.cpus to the cores of a node"
+            yield draft.origin("entries", entry.name).problem(text)
 
 
 def _budget_problems(draft: Draft) -> Iterator[Problem]:

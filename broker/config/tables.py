@@ -180,6 +180,10 @@ class PilotSettings(Table):
     billing: Amount | None = None
 
     @property
+    def cores_unknown(self) -> bool:
+        return self.whole_node and "cpus" not in self.model_fields_set
+
+    @property
     def payload(self) -> str:
         """The key that says what runs; empty if no layer has one."""
         return next((key for key in ("executable", "glidein", "glideinwms") if getattr(self, key)), "")

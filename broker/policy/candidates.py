@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 from broker.model import scopes
 from broker.model.decisions import Reason
@@ -23,6 +24,7 @@ class Candidate:
     costs: Costs = field(default_factory=dict)
     closed: Reason | None = None
     probing: bool = False  # It has been backed off, and takes one pilot at a time.
+    until: float = inf  # When time alone may open or close it.
 
     def fits(self) -> int:
         return min([each.fits(self.costs) for each in self.headroom], default=UNLIMITED)
@@ -38,7 +40,7 @@ class Candidates:
     """Makes the candidates of one plan. Those that a quota binds share its `Headroom`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.gates = Gates(snapshot)
+        self._gates = Gates(snapshot)
         self._snapshot = snapshot
         self._headroom = {scope: list(map(Headroom, quotas)) for scope, quotas in snapshot.quotas.items()}
         self._planned: Counter[str] = Counter()
@@ -72,8 +74,9 @@ class Candidates:
         self, place: Place, client: ClientState, requests: Sequence[Request], probe: bool = False
     ) -> Candidate:
         config, sub, health = self._snapshot.config, place.sub_entry, client.health[place.sub_entry]
-        if closed := self.gates.to_new_pilots(place, health, requests, probe):
-            return Candidate(place, closed=closed)
+        until = self._gates.next_change(place, health)
+        if closed := self._gates.to_new_pilots(place, health, requests, probe):
+            return Candidate(place, closed=closed, until=until)
         headroom, probing = [], health.until is not None and not probe
         if probing:
             text = f"{sub} gets one probe pilot at a time, because {health.reason}"
@@ -85,7 +88,8 @@ class Candidates:
         within = config.scopes_of(place)
         for scope in within:
             headroom += self._headroom.get(scope, ())
-        return Candidate(place, client.idle_at(sub), headroom, self._costs(place, within), probing=probing)
+        costs = self._costs(place, within)
+        return Candidate(place, client.idle_at(sub), headroom, costs, probing=probing, until=until)
 
     def _costs(self, place: Place, within: Sequence[Scope]) -> Costs:
         config = self._snapshot.config

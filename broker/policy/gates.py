@@ -27,7 +27,6 @@ class Gates:
         self._snapshot = snapshot
         self._config = snapshot.config
         self._unknown = [name for name, backend in snapshot.backends.items() if not backend.known]
-        self.until = inf  # When time alone may change an answer that was given.
 
     def to_new_pilots(
         self, place: Place, health: Health, requests: Sequence[Request], probe: bool = False
@@ -36,7 +35,18 @@ class Gates:
             self.to_releases(place, probe)
             or (None if probe else self._backoff(place, health))
             or self._credential(place, requests)
+            or self._unknown_cores(place)
         )
+
+    def next_change(self, place: Place, health: Health) -> float:
+        """When time alone may change the answer for new pilots. The ledger watches closures' own times."""
+        now, closures = self._snapshot.now, self._snapshot.closures
+        soonest = health.until if health.until is not None and health.until > now else inf
+        if closures and (walltime := self._config.launch(place).pilot.walltime):
+            for closure in (each for at in self._config.scopes_of(place) for each in closures.get(at, ())):
+                if closure.drain_ahead and closure.start - walltime > now:
+                    soonest = min(soonest, closure.start - walltime)
+        return soonest
 
     def to_releases(self, place: Place, probe: bool = False) -> Reason | None:
         """Back-off does not bind a release: holds cause it, and a release may cure them."""
@@ -69,12 +79,10 @@ class Gates:
                 code, words = _CLOSED[closure.kind]
                 if closure.start <= now:
                     return Reason(code, scope, f"{scope} {words} {signature(closure)}")
-                if closure.drain_ahead:
-                    # A pilot with no wall time could run into any downtime.
-                    if walltime is None or closure.start - walltime <= now:
-                        text = f"a pilot would run into the downtime from {format_time(closure.start)}"
-                        return Reason(code, scope, f"{text}, set for {scope} {signature(closure)}")
-                    self.until = min(self.until, closure.start - walltime)
+                # A pilot with no wall time could run into any downtime.
+                if closure.drain_ahead and (walltime is None or closure.start - walltime <= now):
+                    text = f"a pilot would run into the downtime from {format_time(closure.start)}"
+                    return Reason(code, scope, f"{text}, set for {scope} {signature(closure)}")
         return None
 
     def _unlisted(self, name: str) -> Reason | None:
@@ -102,10 +110,19 @@ class Gates:
                         )
         return None
 
+    def _unknown_cores(self, place: Place) -> Reason | None:
+        """`check` refuses this in the file, so the limit is an operator's."""
+        for scope in self._config.scopes_of(place) if self._config.launch(place).pilot.cores_unknown else ():
+            if any(quota.key == "max_cores" for quota in self._snapshot.quotas.get(scope, ())):
+                text = f"max_cores of {scope} cannot count whole nodes of unknown size"
+                return Reason(
+                    "max_cores", scope, f"{text}: set pilot.cpus in {place.entry} to a node's cores"
+                )
+        return None
+
     def _backoff(self, place: Place, health: Health) -> Reason | None:
         if health.until is None or health.until <= self._snapshot.now:
             return None
-        self.until = min(self.until, health.until)
         text = f"{place.sub_entry} is backed off until {format_time(health.until)}, because {health.reason}"
         return Reason("backoff", scopes.sub_entry(place.entry, place.sub_entry), text)
 

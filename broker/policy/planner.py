@@ -82,7 +82,6 @@ def plan_unlimited(snapshot: Snapshot) -> Decision:
 def _needs(snapshot: Snapshot, state: EntryState, candidates: Candidates, plan: EntryPlan) -> list[Need]:
     entry, needs = snapshot.config.entries.get(state.name), []
     round_robin = entry is not None and entry.selection == "glideinwms"
-    candidates.gates.until = inf
     for client in state.clients:
         if client.requests:
             requests = effective_requests(snapshot, client)
@@ -93,7 +92,7 @@ def _needs(snapshot: Snapshot, state: EntryState, candidates: Candidates, plan: 
                 else ()
             )
             needs.append(Need(state.name, client.name, shortfall, own, client.places, round_robin))
-    plan.expire_at(candidates.gates.until)
+            plan.expire_at(min((each.until for each in own), default=inf))
 
     if of_all_clients := [candidate for need in needs for candidate in need.candidates]:
         plan.impaired = find_impaired(of_all_clients)

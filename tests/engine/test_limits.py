@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from broker.config.errors import ConfigError
 from broker.engine import actions
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.pilots import Outcome, Place, State
@@ -240,3 +241,18 @@ async def test_max_cores_counts_each_pilot_as_it_was_sent_also_after_a_restart(r
     rig.world.end(rig.jobs()[0], Outcome.COMPLETED)
     await rig.wait(11)
     assert rig.spread("entry") == {"e": 3, "f": 10}
+
+
+@pytest.mark.parametrize("table", ["entries.e", "entries.e.clients.c", "clients.c", "backends.one"])
+@simulated
+async def test_whole_nodes_of_unknown_size_never_pass_as_one_core(rig, table):
+    nodes = "[entries.e.pilot]\nwhole_node = true\n"
+    with pytest.raises(ConfigError, match=r"entries\.e: takes whole nodes under a max_cores limit"):
+        rig.load(f"{nodes}[{table}.limits]\nmax_cores = 100")
+    await rig.start(nodes)
+    await rig.control(Override(Scope.parse(table.replace(".", "/")), "max_cores", Decimal(100), "ann", 0))
+    await rig.ask(10)
+    assert rig.jobs() == []
+    assert "set pilot.cpus in e" in rig.reason().text
+    await rig.restart(f"{nodes}cpus = 48")
+    assert len(rig.jobs()) == 2
