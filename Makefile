@@ -2,7 +2,7 @@
 PYTHON ?= $(shell python3 -c 'import tomllib' 2>/dev/null && echo python3 || echo python3.11)
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
-SCRIPTS = .ci/run testbed/grid $(shell find broker etc -name '*.sh')
+SCRIPTS = .ci/run testbed/grid $(shell find broker etc -name '*.sh' -not -path '*/payloads/script/*')
 # More than there are cores, since most tests wait for a daemon.
 WORKERS ?= 8
 # Every start of the broker would compile it again.
@@ -50,6 +50,7 @@ lint: .venv/has-tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/shellcheck $(SCRIPTS)
+	$(BIN)/shellcheck --shell=bash --exclude=SC2034,SC2154 broker/payloads/script/*.sh  # The parts share variables.
 
 format: .venv/has-tools
 	$(BIN)/ruff check --fix-only

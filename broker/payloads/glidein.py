@@ -19,7 +19,24 @@ from broker.model.pilots import Place
 from broker.model.requests import Request
 from broker.payloads.protocol import Payload
 
-_SETTINGS_MARK = "# The broker writes the settings here.\n"
+_HEAD = """#!/bin/bash
+# A glidein: joins an HTCondor pool, and offers this batch job's resources as one partitionable slot.
+# Its exit status and its last line on standard error say why it ended.
+
+"""
+# The files in script/. Only the last does more than define things.
+_PARTS = (
+    "base",
+    "node",
+    "lifetime",
+    "htcondor",
+    "daemons",
+    "work",
+    "orders",
+    "payloads",
+    "black_hole",
+    "main",
+)
 
 
 class GlideinPayload(Payload):
@@ -32,7 +49,7 @@ class GlideinPayload(Payload):
                 "set pilot.memory to what the site gives it"
             )
         settings = _settings(config, batch.place, pilot, glidein)
-        script = _template().replace(_SETTINGS_MARK, settings, 1).encode()
+        script = f"{_HEAD}{settings}\n{_body()}".encode()
         path = config.broker.state_dir / "glideins" / f"glidein-{hashlib.sha256(script).hexdigest()[:16]}.sh"
         return replace(
             batch,
@@ -44,16 +61,16 @@ class GlideinPayload(Payload):
 
 
 @cache
-def _template() -> str:
-    return resources.files("broker.payloads").joinpath("glidein.sh").read_text(encoding="utf-8")
+def _body() -> str:
+    folder = resources.files("broker.payloads") / "script"
+    return "\n".join((folder / f"{part}.sh").read_text(encoding="utf-8") for part in _PARTS)
 
 
 def _settings(config: Config, place: Place, pilot: PilotSettings, glidein: Glidein) -> str:
     shape = slot.shape_of(pilot)
-    retire_after, die_after = slot.lifetime(pilot.walltime) if pilot.walltime else ("", "")
     attributes = slot.attributes_of(config, place.entry, place.client)
-    # A configured version is only for the broker's matching: schedds need the slot's real one.
-    attributes = {name: value for name, value in attributes.items() if name.lower() != "condorversion"}
+    # A configured value for what HTCondor detects is only the broker's guess.
+    attributes = {name: value for name, value in attributes.items() if not slot.is_detected(name)}
     attributes |= {slot.SUB_ENTRY: place.sub_entry, slot.BACKEND: place.backend}
     startd_attrs = f"STARTD_ATTRS = {' '.join(attributes)}"
     values = {
@@ -61,9 +78,11 @@ def _settings(config: Config, place: Place, pilot: PilotSettings, glidein: Glide
         "token": glidein.token_file.name,
         "tarball": glidein.tarball or "",
         "sha256": (glidein.tarball_sha256 or "").lower(),
-        "idle_timeout": math.ceil(glidein.idle_timeout),
-        "retire_after": retire_after,
-        "die_after": die_after,
+        "idle_timeout": max(math.ceil(glidein.idle_timeout), 10),
+        "interval": math.ceil(config.broker.interval),
+        "walltime": int(pilot.walltime) if pilot.walltime else "",
+        "order_for": f"{config.broker.name}/{place.backend}",
+        "finishes_in_time": slot.FINISHES_IN_TIME,
         # With a whole node, HTCondor detects the resources.
         "cpus": "" if pilot.whole_node else shape.cpus,
         "memory": "" if pilot.whole_node else shape.memory,

@@ -24,10 +24,14 @@ for description in sys.stdin.read().split("\\n\\n"):
 """
 
 
-def batch_of(folder, glidein, *, name="site-a", attributes=None, place=PLACE, batch_id="0" * 16, **shape):
+def batch_of(
+    folder, glidein, *, name="site-a", attributes=None, place=PLACE, batch_id="0" * 16, interval=30, **shape
+):
     entry = Entry(place.entry, Limits(), {}, attributes=attributes or {})
     config = Config(
-        Path("broker.toml"), BrokerSettings(name=name, state_dir=folder), entries={entry.name: entry}
+        Path("broker.toml"),
+        BrokerSettings(name=name, state_dir=folder, interval=f"{interval}s"),
+        entries={entry.name: entry},
     )
     pilot = PilotSettings.model_validate({"glidein": glidein, **shape})
     return GlideinPayload().build(Batch(batch_id, place, 1, Path(), pilot, Table()), config, None)
@@ -80,6 +84,30 @@ class User:
     def statuses(self):
         query = ("-name", self.schedd, "-allusers", "-constraint", self.constraint, "-af", "JobStatus")
         return [int(status) for status in self.grid.run("condor_q", *query).split()]
+
+    def history(self, *attributes):
+        query = (
+            "-name",
+            self.schedd,
+            "-constraint",
+            self.constraint,
+            "-json",
+            "-attributes",
+            ",".join(attributes),
+        )
+        return json.loads(self.grid.run("condor_history", *query) or "[]")
+
+    def queue(self, *attributes):
+        query = (
+            "-name",
+            self.schedd,
+            "-constraint",
+            self.constraint,
+            "-json",
+            "-attributes",
+            ",".join(attributes),
+        )
+        return json.loads(self.grid.run("condor_q", "-allusers", *query) or "[]")
 
     def outputs(self):
         return [text for path in sorted(self.folder.glob("out.*")) if (text := path.read_text())]

@@ -12,11 +12,10 @@ GLIDEIN = {"collector": "cm.example.org:9618", "token_file": "/etc/tokens/astro"
 SUM = "0" * 64
 
 
-def test_the_script_passes_shellcheck_as_shipped_and_as_sent(tmp_path):
+def test_the_script_passes_shellcheck_as_it_is_sent(tmp_path):
     batch = batch_of(tmp_path, GLIDEIN | {"setup": ["module load gcc"]}, walltime="1h")
     (tmp_path / "sent.sh").write_bytes(batch.generated[batch.executable])
-    shipped = Path(__file__).parents[2] / "broker/payloads/glidein.sh"
-    command = [Path(sys.executable).with_name("shellcheck"), shipped, tmp_path / "sent.sh"]
+    command = [Path(sys.executable).with_name("shellcheck"), tmp_path / "sent.sh"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
 

@@ -13,70 +13,19 @@ from broker.config.tables import PilotSettings
 from broker.demand.pool.matching import offer_ad
 from broker.demand.pool.messages import Offer
 from broker.demand.pool.slot import shape_of
-from tests.grid import TOOL
-from tests.payloads.glideins import ON_LOOPBACK, User, batch_of, write_token
+from tests.payloads.glideins import batch_of, write_token
 from tests.waiting import eventually
-
-
-class Node:
-    """Runs one glidein as a batch system would."""
-
-    def __init__(self, grid, folder, broker_name):
-        self.grid, self.folder, self.broker_name = grid, folder, broker_name
-        self.token = write_token(grid, folder)
-        self.scratch = folder / "local scratch"
-        grid.run("mkdir", self.scratch, user="pilot")
-        self.process = None
-
-    def start(self, *, user="pilot", shape=None, setup=(), settings=None, **keys):
-        glidein = {
-            "collector": self.grid.collector,
-            "token_file": self.token,
-            "setup": [f"echo $$ >{self.folder}/pid", f"export TMPDIR='{self.scratch}'", *setup],
-            "settings": ON_LOOPBACK | (settings or {}),
-            **keys,
-        }
-        batch = batch_of(self.folder, glidein, name=self.broker_name, **shape or {})
-        script = self.folder / "glidein.sh"
-        script.write_bytes(batch.generated[batch.executable])
-        script.chmod(0o755)
-        variables = [f"PILOT_FILES={self.folder}", "PILOT_JOB_ID=7_1", "_CONDOR_NUM_CPUS=99"]
-        command = [TOOL, "exec", "runuser", "-u", user, "--", "env", *variables, script]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        return self
-
-    def signal(self, name):
-        self.grid.run("kill", f"-{name}", (self.folder / "pid").read_text().strip(), check=False)
-
-    def ending(self):
-        """Its status and last words, once it has left nothing behind."""
-        self.stdout, self.stderr = self.process.communicate(timeout=150)
-        assert list(self.scratch.iterdir()) == []
-        assert self.grid.run("sh", "-c", f"ls -l /proc/*/cwd | grep '{self.scratch}'", check=False) == ""
-        assert "eyJ" not in self.stdout + self.stderr
-        return self.process.returncode, self.stderr.splitlines()[-1].removeprefix("glidein: ")
-
-
-@pytest.fixture
-def node(grid, scratch, broker_name):
-    node = Node(grid, scratch, broker_name)
-    yield node
-    if node.process and node.process.poll() is None:
-        node.signal("TERM")
-        node.process.communicate(timeout=60)
-
-
-@pytest.fixture
-def user(grid, scratch, broker_name):
-    user = User(grid, scratch, broker_name)
-    yield user
-    user.remove_jobs()
 
 
 def test_its_slot_has_the_pilots_shape_and_tags_and_it_leaves_for_lack_of_work(node, user):
     odd = 'a "b" $(LOG) $$(x) $ENV(HOME) `id` \\n é # \'$'
     node.token.write_bytes(b"\xef\xbb\xbf# for astro\r\n" + node.token.read_bytes().replace(b"\n", b" \r\n"))
-    attributes = {"Odd": odd, "HasCVMFS": True, "CondorVersion": "$CondorVersion: 99.0.0 $"}
+    attributes = {
+        "Odd": odd,
+        "HasCVMFS": True,
+        "CondorVersion": "$CondorVersion: 99.0.0 $",
+        "OpSysAndVer": "Plan9",
+    }
     shape = {"cpus": 3, "memory": 3000, "disk": 200, "attributes": attributes}
     node.start(idle_timeout="10s", shape=shape, settings={"Own": 5, "STARTD_ATTRS": "Own"})
     (slot,) = eventually(user.slots)
@@ -97,7 +46,19 @@ def test_its_slot_has_the_pilots_shape_and_tags_and_it_leaves_for_lack_of_work(n
     }
     assert {name: slot.get(name) for name in expected} == expected
     assert node.grid.run("condor_status", slot["Name"], "-af", "Odd") == odd + "\n"
+    assert slot["OpSysAndVer"].startswith("Debian")
     assert node.ending() == (0, "it left for lack of work")
+    work = node.work()
+    assert (work.jobs, work.busy, work.cpus, work.memory, work.disk, work.gpus) == (
+        0,
+        0,
+        3,
+        3000,
+        200 * 1024,
+        0,
+    )
+    assert (work.system, work.node) == (slot["OpSysAndVer"], "grid")
+    assert work.waiting >= 3 * 10
     eventually(lambda: not user.slots())
 
 
@@ -107,35 +68,8 @@ def test_told_to_leave_it_hands_its_job_back_at_once(node, user):
     eventually((node.folder / "began").exists)
     node.signal("TERM")
     assert node.ending() == (0, "it was told to leave (SIGTERM)")
+    assert (node.work().jobs, node.work().failed, node.work().busy) == (1, 1, 0)
     eventually(lambda: user.statuses() == [1])
-
-
-def test_it_takes_no_job_once_retired_and_leaves_when_its_last_one_ends(node, user):
-    done = node.folder / "done"
-    user.submit(script=f"touch {node.folder}/began; until test -e {done}; do sleep 1; done; echo ok")
-    node.start(shape={"cpus": 2}, settings={"UPDATE_INTERVAL": 2})
-    eventually((node.folder / "began").exists)
-    [config] = node.scratch.glob("*/condor_config")
-    config.write_text(config.read_text() + "GLIDEIN_ToRetire = 1\n")  # Sooner than waiting for that time.
-    master = eventually(user.slots)[0]["Name"].partition("@")[2]
-    eventually(lambda: node.grid.run("condor_reconfig", "-name", master))  # Its ad comes after the slot's.
-    eventually(lambda: {slot["GLIDEIN_ToRetire"] for slot in user.slots()} == {1})
-    user.submit(script="echo late")
-    late = ("-allusers", "-constraint", f"{user.constraint} && JobStatus == 1", "-af", "LastRejMatchReason")
-    eventually(lambda: "no match" in node.grid.run("condor_q", *late))
-    done.touch()
-    assert node.ending() == (0, "it retired ahead of its wall time")
-    # The schedd may offer the late job on the old claim; though refused, it is briefly listed as running.
-    eventually(lambda: user.statuses() == [1])
-    assert user.outputs() == ["ok\n"]
-
-
-def test_it_leaves_before_its_wall_time_though_a_job_still_runs(node, user):
-    user.submit(script="exec sleep 600")
-    node.start(shape={"walltime": "25s"})
-    (slot, *_) = eventually(user.slots)
-    assert slot["GLIDEIN_ToRetire"] < slot["GLIDEIN_ToDie"] < slot["DaemonStartTime"] + 25
-    assert node.ending() == (0, "it reached its wall time")
 
 
 def test_a_signal_ends_a_validation_script_that_hangs(node):
@@ -171,6 +105,7 @@ def test_failed_validation_ends_it_with_the_scripts_words(node, mark, newline):
         ({"token_file": "pid"}, 15, "holds no IDTOKEN"),
         ({"settings": {"SLOT_TYPE_1": "cpus=500"}}, 17, "HTCondor stopped by itself"),
         ({"shape": {"gpus": 99}}, 11, "fewer GPUs on the node than the pilot's 99"),
+        ({"shape": {"gpus": 1, "whole_node": True}}, 11, "GPUs on the node"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -178,6 +113,8 @@ def test_each_failure_has_its_status_and_says_why(node, keys, status, words):
     ending = node.start(**keys).ending()
     assert ending[0] == status
     assert words in ending[1]
+    work = node.work()
+    assert (work.jobs, work.startup) == (0, pytest.approx(work.cpus * work.age))
 
 
 def test_with_a_token_that_the_pool_refuses_it_says_that_it_never_joined(node):

@@ -1,0 +1,55 @@
+# What every part uses: messages, exit statuses, clocks and commands with a time limit.
+# Setup lines run in this shell, so every global of ours starts with "glidein_".
+
+declare -rA glidein_status=(
+  [fine]=0 [setup]=10 [node]=11 [validation]=12 [no_htcondor]=13 [checksum]=14 [token]=15 [never_joined]=16
+  [htcondor]=17 [black_hole]=18
+)
+readonly glidein_never=2147483647
+glidein_files=$(cd "${PILOT_FILES:-.}" && pwd)
+glidein_ending=(setup "the setup lines ended the glidein")
+glidein_dir='' glidein_child=''
+# Some batch systems pass no PATH, and few pass the folder of condor_master.
+export PATH=$PATH:/usr/sbin
+
+say() { printf '%s glidein: %s\n' "$(date -u +%FT%TZ)" "$*"; }
+leave() { glidein_ending=("$1" "$2"); exit; }
+last_line() { grep -ahE "${2:-.}" "$1" 2>/dev/null | tail -n 1 | tr -d '\000-\037' | cut -c 1-300; }
+last_output() { last_line "$glidein_dir/output"; }
+is_count() { [[ $1 =~ ^(0|[1-9][0-9]{0,14})$ ]]; }
+is_alive() { kill -0 "$1" 2>/dev/null; }
+attribute() { sed -n "s/^$2 = //Ip" "$1" 2>/dev/null | tail -n 1; }
+
+# lower VARIABLE VALUE: the smaller of the two stays. What is no count is ignored.
+lower() { ! is_count "$2" || (($2 >= ${!1})) || printf -v "$1" %s "$2"; }
+
+# Sets glidein_time, the Unix time, and glidein_age, in milliseconds on a clock that nobody sets.
+read_clocks() {
+  local uptime
+  printf -v glidein_time '%(%s)T' -1
+  IFS=' ' read -r uptime _ </proc/uptime
+  uptime=$((10#${uptime/./} * 10))
+  glidein_age=$((uptime - ${glidein_first_uptime:=$uptime}))
+}
+glidein_first_uptime=''
+read_clocks
+readonly glidein_start=$glidein_time
+
+start_child() {
+  timeout -k 5 "$@" </dev/null >"$glidein_dir/output" 2>&1 &
+  glidein_child=$!
+}
+
+await_child() {
+  wait "$glidein_child"
+  local status=$?
+  glidein_child=
+  ((status == 124)) && echo "no answer in $1" >>"$glidein_dir/output"
+  return "$status"
+}
+
+# Runs a command so that a signal interrupts the wait, and ends the command and its children.
+with_timeout() {
+  start_child "$@"
+  await_child "$1"
+}

@@ -1,0 +1,116 @@
+# Starts and stops HTCondor, and keeps the slot's ad up to date.
+
+glidein_master='' glidein_startd='' glidein_wake='' glidein_feed=''
+glidein_published_at=0 glidein_published_counts='' glidein_published_terms=''
+
+start_htcondor() {
+  local limit=0 # None. It ends HTCondor even if this shell is killed.
+  ((glidein_granted_end == glidein_never)) || limit=$((glidein_granted_end - glidein_time))
+  mkfifo wake feed
+  write_program feeder "cd ${glidein_dir@Q} && echo \$\$ >feeder.pid && exec cat feed"
+  timeout --foreground -s QUIT -k 25 "$limit" "$glidein_release/sbin/condor_master" -f </dev/null >log/output 2>&1 &
+  glidein_master=$! glidein_published_terms=$glidein_terms
+  exec {glidein_wake}<>wake {glidein_feed}<>feed
+  publish
+}
+
+# Sleeps, unless a starter asks for an answer.
+doze() { read -rt "$1" -n 1 -u "$glidein_wake" _; }
+
+# Like with_timeout, but payloads' ends and the wall time do not wait for the command.
+while_watching() {
+  start_child "$@"
+  while is_alive "$glidein_child"; do
+    doze 0.02
+    watch_payloads
+    leave_at_deadline
+  done
+  await_child "$1"
+}
+
+# The master would outlive its startd, or start another.
+is_running() {
+  [[ $glidein_startd ]] ||
+    glidein_startd=$(sed -n '/Started DaemonCore process.*startd/{s/.* = //p;q}' log/MasterLog 2>/dev/null)
+  is_alive "$glidein_master" && is_alive "${glidein_startd:-$glidein_master}"
+}
+
+# The startd reads the feed as a cron job's output, and sends it on with each slot's next update.
+publish() {
+  describe_work 0
+  printf '%s\n' "$glidein_terms" "GLIDEIN_Work = \"$glidein_work\"" - >&"$glidein_feed"
+  glidein_published_at=$glidein_age glidein_published_counts="$glidein_jobs $glidein_used_cpus"
+  [[ $glidein_terms == "$glidein_published_terms" || ! $glidein_startd ]] && return
+  # The negotiator must hear of new terms now, and up to HTCondor 24.0 a cron job cannot ask for that.
+  glidein_published_terms=$glidein_terms
+  kill -HUP "$glidein_startd"
+}
+
+publish_if_due() {
+  if [[ $glidein_terms != "$glidein_published_terms" || "$glidein_jobs $glidein_used_cpus" != "$glidein_published_counts" ]] ||
+    ((glidein_age - glidein_published_at >= 1000 * glidein_interval)); then
+    publish
+  fi
+}
+
+# shellcheck disable=SC2329  # The EXIT trap calls it.
+stop_htcondor() {
+  local feeder try
+  # A startd that finds a cron job running takes five seconds longer to exit.
+  if read -r feeder <feeder.pid && kill "$feeder"; then
+    for ((try = 0; try < 100; try++)); do is_alive "$feeder" && sleep 0.005; done
+  fi
+  kill -QUIT "$glidein_master"
+  wait "$glidein_master"
+} 2>/dev/null
+
+# Takes the slot's size from the collector, since HTCondor may have detected it.
+is_listed() {
+  local cpus memory disk gpus system
+  while_watching 20s "$glidein_release/bin/condor_status" -constraint "UidDomain == \"$glidein_name\"" \
+    -af UidDomain 'int(TotalCpus)' TotalMemory 'int(TotalSlotDisk)' 'int(TotalGPUs ?: 0)' OpSysAndVer PartitionableSlot &&
+    IFS=' ' read -r _ cpus memory disk gpus system _ <<<"$(grep -a "^$glidein_name .* true$" output)" &&
+    is_count "$cpus" && is_count "$memory" && is_count "$disk" && is_count "$gpus" || return
+  glidein_slot_cpus=$cpus glidein_slot_memory=$memory glidein_slot_disk=$disk glidein_slot_gpus=$gpus
+  glidein_system=$system
+}
+
+# Waits five minutes for a slow node, but only half a minute once the collector has failed it.
+join_pool() {
+  local began=$glidein_age next_query=0 pokes=0 waited trouble=''
+  while :; do
+    watch_payloads
+    leave_at_deadline
+    waited=$((glidein_age - began))
+    if ! is_idle; then
+      is_listed # Though it may not be allowed to read, a job shows that it has joined.
+      break
+    elif ((waited >= next_query)) && { ((waited >= 10000)) || grep -qs 'Initial update sent' log/StartLog; }; then
+      is_listed && break
+      next_query=$((waited + waited / 8))
+    fi
+    if ! is_running || ((waited >= 30000)); then
+      trouble=$(last_line log/StartLog 'DENIED|AUTHENTICATE:|[Ff]ailed to (connect|start)|attempt to connect|Can.t (find|resolve)')
+      is_running || [[ $trouble ]] || check_startd
+      if [[ $trouble ]] || ! is_running || ((waited >= 300000)); then
+        leave never_joined "it never joined the pool at $glidein_collector: ${trouble:-the collector does not list its slot}"
+      fi
+    fi
+    # Its first update is due at the next full second, but a startd that nothing wakes sleeps past that.
+    [[ -e feeder.pid ]] && ((next_query == 0 && pokes++ < 30)) && publish
+    doze "$((waited >= 30000)).05"
+  done
+  end_startup
+  glidein_idle_since=$glidein_age
+  say "joined the pool at $glidein_collector as $glidein_name"
+  print_work 0 "0 0"
+  publish
+}
+
+check_startd() {
+  grep -qsE 'EXITING WITH STATUS (0|99)$' log/StartLog && return
+  [[ $glidein_gpus ]] && grep -qs 'Ran out of system resources' log/StartLog &&
+    leave node "HTCondor finds fewer GPUs on the node than the pilot's $glidein_gpus"
+  cat log/output log/MasterLog log/StartLog >output 2>/dev/null
+  leave htcondor "HTCondor stopped by itself: $(last_line output 'ERROR|[Ee]rror|died due to|exited with status')"
+}

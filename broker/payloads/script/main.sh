@@ -1,0 +1,100 @@
+# The glidein's life, from its start to its last words.
+
+leave_at_deadline() {
+  ((glidein_time < glidein_to_die)) && return
+  ((glidein_time < glidein_dies)) && leave fine "it reached the deadline that the broker set"
+  leave fine "it reached its wall time"
+}
+
+leave_if_retired() {
+  ((glidein_time < glidein_to_retire)) && return
+  ((glidein_time < glidein_retires)) && leave fine "it retired at the broker's order"
+  leave fine "it retired ahead of its wall time"
+}
+
+leave_as_idle() { leave fine "it left at the broker's order, since it was idle"; }
+
+leave_if_unwanted() {
+  local idle=$((glidein_age - glidein_idle_since))
+  # An order to retire may have been withdrawn since the last look.
+  ((glidein_time >= glidein_to_retire && glidein_time < glidein_retires)) && look_for_order_after 500
+  look_for_order_after $((1000 * glidein_interval))
+  settle_terms
+  is_idle || return
+  leave_if_retired
+  ((idle < 1000 * glidein_idle_timeout)) || leave fine "it left for lack of work"
+  # A schedd takes a moment to send the next job on a claim, and a starter has its folder before it asks.
+  [[ $glidein_leave_if_idle == true ]] && ((glidein_looked_at > glidein_idle_since && idle >= 500)) &&
+    ! has_new_starter && leave_as_idle
+}
+
+has_new_starter() { compgen -G 'execute/*' >/dev/null; }
+
+serve() {
+  while is_running; do
+    watch_payloads
+    leave_at_deadline
+    judge_node
+    answer_starters
+    if is_idle; then leave_if_unwanted; else look_for_order_after $((10000 * glidein_interval)); fi
+    follow_slurm
+    settle_terms
+    publish_if_due
+    print_work_if_due
+    doze 0.1
+  done
+  check_startd
+  grep -qs 'No resources have been claimed' log/StartLog* && leave fine "it left for lack of work"
+  leave fine "it was told to leave by its pool"
+}
+
+# shellcheck disable=SC2329  # The EXIT trap calls it.
+clean_up() {
+  local starter
+  trap '' TERM INT HUP USR1 USR2 XCPU
+  set +eu
+  [[ $glidein_child ]] && kill -TERM "$glidein_child" 2>/dev/null && wait "$glidein_child" 2>/dev/null
+  count_time
+  glidein_is_draining=1
+  if [[ $glidein_master ]]; then
+    stop_htcondor
+    count_time
+    for starter in "${!glidein_began[@]}"; do end_payload "$starter" 2>/dev/null; done
+  fi
+  [[ $glidein_black_hole ]] && glidein_ending=(black_hole "$glidein_black_hole")
+  if [[ $glidein_dir ]]; then
+    [[ ${glidein_ending[0]} == fine ]] || tail -n 25 "$glidein_dir"/log/{Master,Start}Log 2>/dev/null
+    cd / && chmod -R u+rwX "$glidein_dir" 2>/dev/null
+    rm -rf "$glidein_dir"
+  fi
+  say "ended" # Also ends a line that a setup command left open.
+  count_time
+  print_work 1
+  printf 'glidein: %s\n' "${glidein_ending[1]//$'\n'/ }" >&2
+  exit "${glidein_status[${glidein_ending[0]}]}"
+}
+
+trap clean_up EXIT
+for glidein_signal in TERM INT HUP USR1 USR2 XCPU; do
+  # shellcheck disable=SC2064  # The name is meant to be filled in now.
+  trap "leave fine 'it was told to leave (SIG$glidein_signal)'" "$glidein_signal"
+done
+
+say "started on $HOSTNAME as job ${PILOT_JOB_ID:-unknown}"
+run_setup
+glidein_ending=(htcondor "the script ended unexpectedly")
+check_node
+size_slot
+read_granted_time
+take_token
+validate
+find_htcondor
+prepare_htcondor
+look_for_order with_timeout
+settle_terms
+leave_at_deadline
+leave_if_retired
+[[ $glidein_leave_if_idle == true ]] && leave_as_idle
+start_htcondor
+join_pool
+serve
