@@ -100,6 +100,7 @@ join_pool() {
     [[ -e feeder.pid ]] && ((next_query == 0 && pokes++ < 30)) && publish
     doze "$((waited >= 30000)).05"
   done
+  [[ $glidein_gpus && $glidein_slot_gpus == 0 ]] && leave node "HTCondor finds no GPUs on the node"
   end_startup
   glidein_idle_since=$glidein_age
   say "joined the pool at $glidein_collector as $glidein_name"
