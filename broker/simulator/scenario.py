@@ -9,9 +9,13 @@ from pydantic import Field
 
 from broker.config.effective import Config
 from broker.config.errors import ConfigError, Key, Problem, nearest
-from broker.config.fields import Count, Duration, Items, Name, Period, Table
+from broker.config.fields import Count, Duration, Items, Name, Period, Size, Table
 from broker.config.files import read_toml
 from broker.config.validation import Origin, Validator
+from broker.demand.pool import entries
+from broker.demand.pool.source import PoolSettings
+
+_MOST_JOBS = 1_000_000
 
 
 class Behaviour(Table):
@@ -19,7 +23,8 @@ class Behaviour(Table):
 
     slots: Count = 100
     wait: Duration = 60.0  # The mean time before a pilot may take a free slot.
-    runtime: Period = 3600.0
+    runtime: Period = 3600.0  # Of a pilot that has no jobs to run.
+    startup: Duration = 60.0  # Until a glidein has joined its pool.
     failures: Annotated[float, Field(ge=0, le=1)] = 0
 
 
@@ -43,11 +48,29 @@ class Step(Table):
     total: Count | None = None
 
 
+class Jobs(Table):
+    """Jobs of one size in a client's pool. They arrive at random moments within `over`."""
+
+    client: Name
+    count: Annotated[int, Field(ge=1)] = 1
+    at: Duration = 0.0
+    over: Duration = 0.0
+    cpus: Annotated[Count, Field(ge=1)] = 1
+    memory: Size | None = None
+    gpus: Count = 0
+    runtime: Period = 3600.0
+    spread: Annotated[float, Field(ge=0, le=1)] = 0  # Run times lie evenly within this share of `runtime`.
+    stated_runtime: Duration = 0.0
+    never_starts: bool = False  # They match, as jobs under a concurrency limit do.
+
+
 class Scenario(Table):
     duration: Annotated[Period, Field(le=366 * 86400)] = 86400.0
     sites: Items[Sites] = ()
     outages: Items[Outage] = ()
     demand: Items[Step] = ()
+    jobs: Items[Jobs] = ()
+    negotiation_interval: Period = 60.0
 
     def behaviour(self, site: str) -> Behaviour:
         keys: dict[str, Any] = {}
@@ -73,8 +96,38 @@ class Scenario(Table):
         for number, outage in enumerate(self.outages):
             if outage.end <= outage.start:
                 yield ("outages", number, "end"), "must be later than start"
-        if not self.demand and not any(source.type == "static" for source in config.demand):
-            yield ("demand",), f"there is none, here or as static demand in {config.path}"
+        if not (self.demand or self.jobs or any(source.type == "static" for source in config.demand)):
+            yield (
+                ("demand",),
+                f"there is none, here or as static demand in {config.path}; add it, or [[jobs]]",
+            )
+        yield from self._job_problems(config)
+
+    def _job_problems(self, config: Config) -> Iterator[tuple[Key, str]]:
+        if self.negotiation_interval < 1:
+            yield ("negotiation_interval",), "must be at least 1s"
+        if sum(jobs.count for jobs in self.jobs) > _MOST_JOBS:
+            yield ("jobs",), f"there are more than {_MOST_JOBS:,} in all"
+        for number, jobs in enumerate(self.jobs):
+            if jobs.at >= self.duration:
+                yield ("jobs", number, "at"), "must be earlier than the scenario's duration"
+            if problem := _pool_problem(config, jobs.client):
+                yield ("jobs", number, "client"), problem
+
+
+def _pool_problem(config: Config, client: str) -> str | None:
+    sources = [source for source in config.demand if isinstance(source, PoolSettings)]
+    source = next((source for source in sources if source.client == client), None)
+    if source is None:
+        fix = nearest(client, (each.client for each in sources)) if sources else "add one"
+        return f'"{client}" has no [[demand]] of type "pool" in {config.path}; {fix}'
+    for offer in entries.offers(config, client, source.entries or config.entries, 0):
+        if any(pilot.payload != "glidein" for _, pilot in entries.sub_entries(config, client, offer.entry)):
+            return (
+                f'only pilot.glidein is modelled, and "{client}" has another pilot at "{offer.entry}" '
+                f"in {config.path}; give it a glidein, or leave it out of the source's entries"
+            )
+    return None
 
 
 def load_scenario(path: Path, configs: Iterable[Config]) -> Scenario:
@@ -83,6 +136,6 @@ def load_scenario(path: Path, configs: Iterable[Config]) -> Scenario:
     scenario = validator.validate(Scenario, read_toml(path, path.parent), Origin(path))
     if scenario is None:
         raise ConfigError(validator.problems)
-    if problems := [Problem(path, *each) for config in configs for each in scenario.problems(config)]:
-        raise ConfigError(problems)
+    if found := dict.fromkeys(each for config in configs for each in scenario.problems(config)):
+        raise ConfigError([Problem(path, *each) for each in found])
     return scenario

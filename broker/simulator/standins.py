@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from broker.backends.protocol import Backend, BackendError, Batch
+from broker.backends.protocol import Backend, BackendError, Batch, Logs
 from broker.config.effective import Config
 from broker.model.pilots import Ending, Outcome, PilotRef, Place
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.requests import CredentialKind, Request
+from broker.model.work import OUTPUT_PREFIX
 from broker.simulator.world import Job, World
 from broker.state.credentials import Credential
 from broker.store.changes import Changes
@@ -54,6 +55,13 @@ class ModelBackend(Backend[Any, Any]):
     async def outcomes(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending]:
         jobs = {pilot: self._queue.history.get(pilot.job_id) for pilot in pilots}
         return {pilot: job.ending for pilot, job in jobs.items() if job and job.ending}
+
+    async def logs(self, pilot: PilotRef) -> Logs:
+        job = self._queue.history.get(pilot.job_id)
+        if not job or not job.work:
+            return Logs()
+        numbers = (f"{key}={n:f}" for key, n in job.work._asdict().items() if isinstance(n, int | float))
+        return Logs(f"{OUTPUT_PREFIX}{' '.join(numbers)}\n")
 
     def _live(self, pilots: Sequence[PilotRef]) -> Sequence[Job]:
         return [self._queue.live[pilot.job_id] for pilot in pilots if pilot.job_id in self._queue.live]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from broker.model.pilots import Ending, Outcome, Place, Seen, State
+from broker.model.work import Work
 from broker.simulator.scenario import Behaviour
 from broker.state.clock import Clock
 
@@ -19,6 +20,8 @@ class Job:
     seen: Seen
     walltime: float | None
     ending: Ending | None = None
+    stop: Callable[[], Work] | None = None  # Set while a modelled glidein runs in it.
+    work: Work | None = None  # That glidein's last report.
 
 
 @dataclass(slots=True)
@@ -44,6 +47,8 @@ class World:
         self.waits: list[float] = []  # Of each pilot that started.
         self.ended: list[Job] = []
         self.tally: Counter[tuple[Place, State]] = Counter()  # Of the live ones.
+        # Starts a glidein in a pilot, if it should have one. The glidein then decides when the pilot ends.
+        self.launch: Callable[[Job], bool] = lambda job: False
         self._behaviour = behaviour
         self._rng = rng
         self._sites: dict[str, Site] = {}
@@ -84,6 +89,8 @@ class World:
         if job.ending:
             return
         job.ending = Ending(outcome, job.seen.started, self.clock.time(), message=message)
+        if job.stop:
+            job.work, job.stop = job.stop(), None
         queue = self.queues[job.seen.place.backend]
         queue.history[job.seen.job_id] = queue.live.pop(job.seen.job_id)
         queue.changed[job.seen.job_id] = None
@@ -114,6 +121,8 @@ class World:
         seconds, outcome, message = site.behaviour.runtime, Outcome.COMPLETED, ""
         if self._rng.random() < site.behaviour.failures:
             seconds, outcome, message = _FAILURE_TAKES, Outcome.FAILED, "the node is broken"
+        elif self.launch(job):
+            return
         if job.walltime is not None and seconds > job.walltime:
             seconds, outcome, message = job.walltime, Outcome.TIMED_OUT, ""
         asyncio.get_running_loop().call_later(seconds, self.end, job, outcome, message)

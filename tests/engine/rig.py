@@ -14,7 +14,8 @@ from broker.engine.parts import Parts
 from broker.model import scopes
 from broker.model.pilots import State
 from broker.model.requests import REST, Request
-from broker.simulator.scenario import Behaviour
+from broker.simulator.pools import Pools
+from broker.simulator.scenario import Behaviour, Jobs
 from broker.simulator.standins import ModelBackend, model_batch, stage_nothing
 from broker.simulator.virtual import VirtualClock, run_virtually
 from broker.simulator.world import World
@@ -35,6 +36,14 @@ pilot = { executable = "/bin/true", walltime = "10h" }
 limits = { max_idle = 100, max_total = 1000 }
 """
 SECOND_BACKEND = '[backends.two]\ntype = "htcondor"\nschedd = "two"\n'
+# For `Rig.use_pool`: the client c runs glideins at every entry, and follows its pool.
+POOL = """
+[clients.c.pilot]
+glidein = { collector = "127.0.0.1:9", token_file = "token" }
+[[demand]]
+type = "pool"
+client = "c"
+"""
 
 
 def simulated(test):
@@ -74,6 +83,18 @@ class Rig:
         self._rng = rng or random.Random(2)
         self.shadow = False
         self._task = None
+
+    def use_pool(self, client="c", negotiation=60):
+        """Before `start`. The client's glideins run the jobs of a modelled pool, which is returned."""
+        (self.path.parent / "token").write_text("eyJ")
+        pools = Pools(self.world, [client], negotiation, seed=1)
+        self.sources, self.make_sender = pools.make_sources, pools.make_sender
+        self.pool = pools.by_client[client]
+        return self.pool
+
+    def submit(self, count=1, **keys):
+        """Takes the keys of a scenario's [[jobs]], with times in seconds and memory in bytes."""
+        self.pool.submit(Jobs.model_construct(count=count, **keys))
 
     def load(self, text):
         self.path.write_text(HEAD + text)

@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 
 import pytest
@@ -8,12 +9,14 @@ from tests.grid import ROOT
 
 SCENARIOS = ROOT / "etc" / "scenarios"
 CONFIG = SCENARIOS / "broker.toml"
+POOL_CONFIG = SCENARIOS / "pool-broker.toml"
+JOBS = 'duration = "3h"\n[[jobs]]\nclient = "astro"\ncount = 40\nspread = 0.5\n'
 SHORT = 'duration = "2h"\n[[sites]]\nslots = 10\nruntime = "9h"\n[[demand]]\nclient = "astro"\nidle = 20\n'
 
 
 def simulate(scenario, *options):
-    command = [COMMAND, "simulate", scenario, "--config", CONFIG, *options]
-    return subprocess.run(command, capture_output=True, text=True)
+    command = [COMMAND, "simulate", scenario, "--config", CONFIG, *options]  # A later --config wins.
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
 
 
 def results(scenario, *options):
@@ -69,6 +72,53 @@ def test_two_sets_of_limits_are_compared_and_priced(scenario, tmp_path):
 
 def test_the_seed_decides(scenario):
     assert results(scenario) == results(scenario) != results(scenario, "--seed", "2")
+
+
+def test_the_example_day_finishes_every_job_that_can_start():
+    [result] = results(SCENARIOS / "pool-day.toml", "--config", POOL_CONFIG)
+    work, jobs = result["work"], result["jobs"]
+    assert (jobs["finished"], jobs["running"], jobs["waiting"], work["payload_jobs"]) == (1006, 0, 20, 1006)
+    hours = sum(value for key, value in work.items() if key.endswith("_core_hours"))
+    assert hours == pytest.approx(result["core_hours"], abs=0.1)
+    assert work["efficiency"] == pytest.approx(work["busy_core_hours"] / hours, abs=0.001)
+
+
+def test_two_configurations_get_the_same_jobs_and_no_collector_is_contacted(scenario, tmp_path):
+    scenario.write_text(JOBS)
+    with socket.create_server(("127.0.0.1", 0)) as collector:
+        text = POOL_CONFIG.read_text().replace("9618", str(collector.getsockname()[1]))
+        (tmp_path / "wide.toml").write_text(text)
+        (tmp_path / "narrow.toml").write_text(text.replace("max_total = 20", "max_total = 2"))
+        sides = "--config", tmp_path / "wide.toml", "--versus", tmp_path / "narrow.toml"
+        wide, narrow = results(scenario, *sides)
+        table = simulate(scenario, *sides, "--html", tmp_path / "page.html").stdout
+        collector.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            collector.accept()
+    assert wide["work"]["busy_core_hours"] == pytest.approx(narrow["work"]["busy_core_hours"], abs=0.01)
+    assert wide["jobs"]["p95_wait_seconds"] < 600 < narrow["jobs"]["p95_wait_seconds"]
+    lines = [line.split() for line in table.splitlines()]
+    assert ["efficiency", *(f"{each['work']['efficiency']:.1%}" for each in (wide, narrow))] in lines
+    assert ["jobs", "finished", "40", "40"] in lines
+    assert "Waiting jobs" in (tmp_path / "page.html").read_text()
+
+
+def test_faulty_jobs_are_named(scenario, tmp_path):
+    config = tmp_path / "broker.toml"
+    config.write_text(POOL_CONFIG.read_text().replace("pilot.glidein =", 'pilot.executable = "/bin/true" #'))
+    scenario.write_text(
+        f'negotiation_interval = "0.1s"\n{JOBS}[[jobs]]\nclient = "astra"\nat = "3h"\ncount = 1000000'
+    )
+    done = simulate(scenario, "--config", config)
+    assert done.returncode == 2
+    for words in (
+        "negotiation_interval: must be at least 1s",
+        "jobs: there are more than 1,000,000",
+        "jobs[1].client: only pilot.glidein is modelled",
+        "jobs[2].at: must be earlier",
+        f'jobs[2].client: "astra" has no [[demand]] of type "pool" in {config}; did you mean "astro"?',
+    ):
+        assert words in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -43,9 +43,11 @@ class _Queue(NamedTuple):
 class PoolSource(Source[PoolSettings]):
     Settings = PoolSettings
 
-    def __init__(self, name: str, settings: PoolSettings) -> None:
+    def __init__(self, name: str, settings: PoolSettings, worker: Worker | None = None) -> None:
         super().__init__(name, settings)
-        self._worker = Worker("broker.demand.pool.reader:Reader", settings.collector, settings.constraint)
+        self._worker = worker or Worker(
+            "broker.demand.pool.reader:Reader", settings.collector, settings.constraint
+        )
         self._queues: dict[str, _Queue] = {}
         self._history = PoolHistory(name, settings.client, settings.overflow_after)
         self._last, self._last_at = Reading(()), 0.0
