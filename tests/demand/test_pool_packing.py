@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from broker.demand.pool.packing import Jobs, Site, Slots, Supply, pack
+from broker.demand.pool.packing import Availability, Jobs, Site, Slots, Supply, pack
 from broker.model.slots import Shape
 
 SMALL = Shape(1, 1000, 0, 0)
@@ -53,6 +53,34 @@ def test_jobs_are_packed_by_their_tightest_resource(number, need, expected):
 )
 def test_jobs_that_match_several_entries_are_split(number, supplies, expected):
     assert pilots(number, **supplies) == expected
+
+
+def best(room=0, **keys):
+    return Supply(room, rank=(0,), **keys)
+
+
+WORSE = Supply(99, rank=(1,), scopes=frozenset({"clients/c"}))
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"),
+    [
+        pytest.param(best(99), {"b": 4}, id="it has room for all"),
+        pytest.param(best(1, later=99), {"b": 4}, id="only max_idle binds"),
+        pytest.param(best(1, limited_in="entries/b"), {"b": 1, "a": 3}, id="full"),
+        pytest.param(best(1, limited_in="clients/c"), {"b": 4}, id="a limit of both is full"),
+        pytest.param(best(99, is_open=False), {"a": 4}, id="closed"),
+        pytest.param(best(99, queued=4, overdue=1), {"b": 4, "a": 1}, id="slow"),
+    ],
+)
+def test_jobs_overflow_to_a_worse_entry_only_when_that_helps(first, expected):
+    assert pilots(16, a=WORSE, b=first) == expected
+
+
+def test_jobs_wait_for_slots_that_are_about_to_be_free_unless_that_has_failed():
+    soon, site = [Slots(0, SMALL, 4, availability=Availability.SOON_FREE)], [Site("a", 0, FOUR_CORES, WIDE)]
+    assert pack([Jobs(8, {0: SMALL})], soon, site).pilots == {"a": 1}
+    assert pack([Jobs(8, {0: SMALL}, can_wait=False)], soon, site).pilots == {"a": 2}
 
 
 def test_free_slots_of_a_matching_kind_come_first():

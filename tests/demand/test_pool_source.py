@@ -32,6 +32,7 @@ def entry(name, *pilots, client=ANY_CLIENT, limits=None, **keys):
 class Broker:
     config: Config
     closed: set = field(default_factory=set)
+    known: dict = field(default_factory=dict)
     live: dict = field(default_factory=lambda: defaultdict(list))
 
     def add(self, entry, state, job_id, age=0):
@@ -58,7 +59,7 @@ class Broker:
         return self.live.get((place, state), ())
 
     def learnt(self, entry, client):
-        return None
+        return self.known.get((entry, client))
 
     def newly_ended(self, client):
         return ()
@@ -101,7 +102,7 @@ async def source(user):
 def advertise(grid, broker_name):
     """Puts in the collector the ads of a pilot's slots, with no startd behind them."""
 
-    def advertise(job_id, busy=0, claimed=0, start="true"):
+    def advertise(job_id, busy=0, claimed=0, start="true", more=""):
         common = f"""MyType = "Machine"\nMyAddress = "<127.0.0.1:{grid.collector.split(":")[1]}?sock=none>"
             Machine = "{broker_name}"\nGLIDEIN_Factory = "{broker_name}"\nGLIDEIN_Client = "astro"
             GLIDEIN_Backend = "cluster"\nGLIDEIN_Job_Id = "{job_id}"\nArch = "X86_64"\nOpSys = "LINUX"
@@ -110,7 +111,7 @@ def advertise(grid, broker_name):
         ads = [
             f"""Name = "slot1@{job_id}@{broker_name}"\nPartitionableSlot = true\nState = "Unclaimed"
             Activity = "Idle"\nCpus = {left}\nMemory = {left * 1024}
-            TotalSlotCpus = 4\nTotalSlotMemory = 4096\nTotalSlotDisk = 999999.0"""
+            TotalSlotCpus = 4\nTotalSlotMemory = 4096\nTotalSlotDisk = 999999.0\n{more}"""
         ] + [
             f"""Name = "slot1_{n}@{job_id}@{broker_name}"\nDynamicSlot = true\nState = "Claimed"
             Activity = "{activity}"\nCpus = 1\nMemory = 1024"""
@@ -129,7 +130,9 @@ def forget_slots(grid, broker_name):
 
 
 async def wants(source, view):
-    return {r.entry: (r.idle, r.total) for r in (await source.read(view)).requests}
+    reading = await source.read(view)
+    view.known |= reading.learnt
+    return {r.entry: (r.idle, r.total) for r in reading.requests}
 
 
 async def test_eight_jobs_want_two_pilots_at_every_step_of_their_start(user, source, broker, advertise):
@@ -228,10 +231,92 @@ async def test_held_jobs_pilots_and_jobs_that_need_no_slot_are_no_demand(user, s
     user.submit(hold="true")
     user.submit(**{"MY.GlideinFactory": f'"{broker_name}"'})
     user.submit(universe="grid", grid_resource=user.grid.ce)
+    user.submit(universe="parallel", machine_count=4)
     reading = await source().read(broker())
     assert (reading.requests, reading.notices, reading.partial) == ([], [], False)
     user.remove_jobs()
     user.grid.run("condor_rm", "-name", "parked@grid", "-forcex", "-constraint", user.constraint, check=False)
+
+
+async def test_jobs_that_are_yet_to_be_materialized_count(user, source, broker):
+    user.submit(400, max_idle=3)
+    user.submit(400, max_materialize=8, request_memory=101)  # No more than these can ever run at once.
+    user.submit(400, max_idle=3, hold="true")
+    demand, view = source(), broker()
+
+    async def counted():
+        assert await wants(demand, view) == {"north": (102, 102)}
+
+    await eventually_async(counted, timeout=30)
+
+
+async def test_jobs_younger_than_the_minimum_age_ask_for_nothing(user, source, broker):
+    user.submit(8)
+    old = (
+        "-name",
+        user.schedd,
+        "-constraint",
+        user.constraint,
+        "EnteredCurrentStatus",
+        int(time.time()) - 7200,
+    )
+    user.grid.run("condor_qedit", *map(str, old))
+    user.submit(16)
+    user.submit(400, max_idle=3)
+    assert await wants(source(min_age="1h"), broker()) == {"north": (2, 2)}
+
+
+async def test_jobs_that_ask_for_what_any_glidein_has_get_pilots(user, source, broker):
+    user.submit(4, requirements='Machine != "bad01"')
+    user.submit(4, transfer_input_files="osdf:///ospool/data")
+    assert await wants(source(), broker()) == {"north": (2, 2)}
+
+
+async def test_gpu_jobs_go_to_the_entry_that_states_such_gpus(user, source, broker):
+    shape = FOUR_CORES | {"gpus": 2}
+    view = broker(
+        entry("old", shape, gpu_properties={"Capability": 6.0, "GlobalMemoryMb": 40000}),
+        entry("small", shape, gpu_properties={"Capability": 8.0, "GlobalMemoryMb": 8000}),
+        entry("unstated", shape),
+        entry("a100", shape, gpu_properties={"Capability": 8.0, "GlobalMemoryMb": 40000}),
+    )
+    user.submit(4, request_gpus=1, require_gpus="Capability >= 7", gpus_minimum_memory="16GB")
+    assert await wants(source(), view) == {"a100": (2, 2)}
+
+
+GLIDEIN = {"cpus": 4, "memory": "4GB", "gpus": 1, "glidein": {"collector": "c", "token_file": "t"}}
+# One GPU, which a payload holds.
+REAL_NODE = """OpSysAndVer = "Debian13"\nHasContainer = true\nTotalSlotGPUs = 1\nGPUs = 0\nAvailableGPUs = {}
+    GPUs_GPU_1a = [Capability = 8.0]"""
+
+
+@pytest.mark.parametrize(
+    ("job", "before", "after", "reason"),
+    [
+        ({"requirements": 'OpSysAndVer == "AlmaLinux9"'}, 2, 0, 'which has opsysandver = "Debian13"'),
+        ({"request_disk": "900TB"}, 8, 0, "offers 977 MB of disk, so (TARGET.Disk >= RequestDisk) fails"),
+        ({"requirements": "HasContainer"}, 1, 2, None),
+        ({"request_gpus": 1, "require_gpus": "Capability >= 7"}, 1, 8, None),
+    ],
+)
+async def test_the_slot_of_a_real_pilot_replaces_the_guess(
+    user, source, broker, advertise, job, before, after, reason
+):
+    view, demand = broker(entry("north", GLIDEIN, attributes={"OpSysAndVer": "AlmaLinux9"})), source()
+    user.submit(8, **job)
+    assert (await wants(demand, view))["north"][0] == before
+    view.add("north", State.RUNNING, "1")
+    advertise("1", busy=4, more=REAL_NODE)
+
+    async def learnt():
+        await wants(demand, view)
+        assert view.known["north", "astro"].slots
+
+    await eventually_async(learnt, timeout=20)
+    view.live.clear()
+    reading = await source().read(view)  # As after a restart.
+    assert sum(request.idle for request in reading.requests) == after
+    assert [reason in notice.text for notice in reading.notices] == [True] * bool(reason)
 
 
 PICKY = {"cpus": 4, "glidein": {"collector": "c", "token_file": "t", "settings": {"start": 'Owner == "x"'}}}
@@ -256,6 +341,9 @@ PICKY = {"cpus": 4, "glidein": {"collector": "c", "token_file": "t", "settings":
             "requirements",
         ),
         ([PICKY], {}, "START setting"),
+        ([FOUR_CORES | {"walltime": "1h"}], {"MY.MaxRuntime": 7200}, "states a run time of 2h"),
+        ([], {"requirements": 'Arch == "ARM" && (Cpus > 1 || "&&" == "(")'}, '(Arch == "ARM") fails'),
+        ([], {"requirements": "Cpus > 9 ? true : false && true"}, "(Cpus > 9 ? true : false && true) fails"),
     ],
 )
 async def test_jobs_that_fit_no_entry_get_a_reason_and_no_pilot(user, source, broker, pilots, job, reason):
