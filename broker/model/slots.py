@@ -25,7 +25,8 @@ class Shape(NamedTuple):
         cpus, memory, disk, gpus = self
         sizes = f"{memory} MB of memory", f"{-(-disk // 1024)} MB of disk"
         words = f"{cpus} core{'s' * (cpus != 1)}", *sizes, f"{gpus} GPU{'s' * (gpus != 1)}"
-        return " and ".join(words[index] for index in which)
+        *first, last = (words[index] for index in which)
+        return f"{', '.join(first)} and {last}" if first else last
 
 
 @dataclass(frozen=True, slots=True)

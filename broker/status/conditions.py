@@ -271,6 +271,18 @@ def _smaller_batches(entry: EntryPicture) -> Found:
 
 
 @_note
+def _learnt(entry: EntryPicture) -> Found:
+    for client in sorted(entry.engine.ledger.demand.last_seen(entry.name)):
+        if (learnt := entry.engine.ledger.demand.learnt(entry.name, client)) and learnt.slots:
+            slot = learnt.slots[0]
+            resources = slot.shape.describe(range(4 if slot.shape.gpus else 3))
+            text = f"a recent pilot offered {resources} on {slot.node}"
+            if learnt.lead_time:
+                text += f"; a new one takes about {format_duration(learnt.lead_time)} to join the pool"
+            yield Condition("info", "learnt", scopes.entry_client(entry.name, client), text, client)
+
+
+@_note
 def _not_running(entry: EntryPicture) -> Found:
     """The live pilots that do not run, by client, sub-entry and state."""
     groups: dict[tuple[str, str, State], list[Pilot]] = defaultdict(list)

@@ -294,7 +294,7 @@ REAL_NODE = """OpSysAndVer = "Debian13"\nHasContainer = true\nTotalSlotGPUs = 1\
     ("job", "before", "after", "reason"),
     [
         ({"requirements": 'OpSysAndVer == "AlmaLinux9"'}, 2, 0, 'which has opsysandver = "Debian13"'),
-        ({"request_disk": "900TB"}, 8, 0, "offers 977 MB of disk, so (TARGET.Disk >= RequestDisk) fails"),
+        ({"request_disk": "900TB"}, 2, 0, "offers 977 MB of disk, so (TARGET.Disk >= RequestDisk) fails"),
         ({"requirements": "HasContainer"}, 1, 2, None),
         ({"request_gpus": 1, "require_gpus": "Capability >= 7"}, 1, 8, None),
     ],

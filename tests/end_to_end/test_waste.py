@@ -53,7 +53,7 @@ def test_a_job_that_cannot_run_costs_one_pilot_and_is_named_while_others_are_ser
 
 
 def test_jobs_that_match_and_never_start_are_slowed_and_named(grid, daemons, user, site):
-    grid.rule("condor", "LICENCE_LIMIT = 0")
+    grid.condor_rule("LICENCE_LIMIT = 0")
     site["defaults"]["pilot"]["glidein"]["idle_timeout"] = "10s"
     site["defaults"]["backoff"] = {"first": "5m"}
     daemon = daemons(site).start()
@@ -100,7 +100,7 @@ def test_a_large_job_gets_its_turn_among_small_ones_at_max_total(daemons, user, 
     eventually(lambda: user.statuses().count(2) > 1, timeout=120, pause=1)
     user.submit(request_cpus=4, priority=10, script="echo large")
     eventually(
-        lambda: "waits for 4 cores" in daemon.log() and user.outputs() == ["large\n"], timeout=120, pause=1
+        lambda: "waits for 4 cores" in daemon.log and user.outputs() == ["large\n"], timeout=120, pause=1
     )
     assert user.statuses().count(1) > 200
     before = len(user.statuses())

@@ -10,7 +10,7 @@ from classad2 import ClassAd, ClassAdException, ExprTree, Value
 from broker.demand.pool import slot
 from broker.demand.pool.messages import Offer
 from broker.model.slots import SeenSlot, Shape
-from broker.model.text import digest
+from broker.model.text import brief, digest
 
 RESOURCES = ("Cpus", "Memory", "Disk", "GPUs")  # In the order of `Shape`.
 _REQUESTS = [ExprTree(f"MY.Request{name}") for name in RESOURCES]
@@ -82,7 +82,7 @@ def seen_slot(partitionable: ClassAd) -> SeenSlot:
         repr(ad.lookup(name)) for name in same if not re.search("^(machine|name)$|nodename", name.lower())
     ]
     return SeenSlot(
-        repr(ad), shape, str(ad.get("Machine", "")), digest([*facts, repr(shape._replace(disk=0))])
+        repr(ad), shape, brief(str(ad.get("Machine", ""))), digest([*facts, repr(shape._replace(disk=0))])
     )
 
 
