@@ -107,12 +107,17 @@ def use_sheet(
         "limit used": _column("time_limit_used", "{:.0%}".format),
     }
     summary = total | {"pricing_faults": unpriced}
-    more = {"Work and waste, in core hours": _work_figures()} if overall.usage.reported else {}
+    more = (
+        {"Work and waste, in core hours": _work_figures(overall.cpu_seconds / 3600)}
+        if overall.usage.reported
+        else {}
+    )
     notes += _work_notes(overall)
     return Sheet("Use and cost", by, total, rows, figures, summary, total, notes, more=more)
 
 
-def _work_figures() -> Figures:
+def _work_figures(core_hours: float) -> Figures:
+    hours = f"{{:,.{2 if core_hours < 100 else 1 if core_hours < 10_000 else 0}f}}".format
     uses = {
         "busy": "busy",
         "start-up": "startup",
@@ -126,12 +131,8 @@ def _work_figures() -> Figures:
         "failed": _column("payload_failed"),
         "empty": _column("empty_pilots"),
         "efficiency": _column("efficiency", "{:.0%}".format),
-        **{heading: _column(f"{use}_core_hours", _hours) for heading, use in uses.items()},
+        **{heading: _column(f"{use}_core_hours", hours) for heading, use in uses.items()},
     }
-
-
-def _hours(hours: float) -> str:
-    return f"{hours:,.{0 if hours >= 1000 else 1 if hours >= 1 or not hours else 2}f}"
 
 
 def _work_notes(totals: Totals) -> list[str]:

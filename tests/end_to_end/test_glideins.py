@@ -1,5 +1,6 @@
 """The whole loop: users' jobs, demand read from their pool, and real glideins that run them."""
 
+import json
 import subprocess
 from pathlib import Path
 
@@ -71,6 +72,13 @@ def test_eight_jobs_get_two_pilots_which_run_them_and_leave(grid, daemons, user,
     pilots = daemon.rows("SELECT outcome, exit_code FROM pilots")
     assert pilots == [{"outcome": "completed", "exit_code": 0}] * 2
     assert user.statuses() == [1]  # The job that fits nowhere.
+    for pilot in daemon.api("GET", "/pilots?show=ended")["pilots"]:
+        work = pilot["work"]
+        assert (work["final"], work["payload_jobs"], work["slot"]["cpus"]) == (True, 4, 4)
+        assert pilot["node"]
+    report = json.loads(daemon.command("report", "--json").stdout)
+    assert [report[key] for key in ("payload_jobs", "payload_failed", "unmeasured_core_hours")] == [8, 0, 0]
+    assert 0 < report["efficiency"] < 1
     eventually(lambda: grid.condor_q(daemon.name) == grid.squeue(daemon.name) == [])
     eventually(lambda: grid.condor_q(daemon.name, schedd="ce@grid") == user.slots() == [])
 

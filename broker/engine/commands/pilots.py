@@ -259,7 +259,8 @@ class PilotCommands(Commands):
     ) -> list[dict[str, Any]]:
         rows = await self.read(lambda db: queries.pilots(db, wanted, limit, before))
         reported = await self.read(lambda db: history.with_work(db, [row["id"] for row in rows]))
-        work = {pilot.id: _work(pilot, self.now) for pilot in reported}
+        live = (self._ledger.pilots.by_id.get(row["id"]) for row in rows)  # Their reports are newer.
+        work = {pilot.id: _work(pilot, self.now) for pilot in (*reported, *live) if pilot and pilot.work}
         return [row | {"work": work.get(row["id"])} for row in rows]
 
     async def _find(self, caller: Caller, pilot: int) -> Pilot:
