@@ -96,7 +96,7 @@ def test_small_jobs_ask_the_free_plain_entry_alone_until_it_closes(daemons, user
 def test_a_large_job_gets_its_turn_among_small_ones_at_max_total(daemons, user, site):
     site["entries"]["north"]["limits"] = {"max_total": 1}
     daemon = daemons(site).start()
-    user.submit(300, script="sleep $$([1 + ProcId % 4])")
+    user.submit(300, script="sleep $$([1+ProcId%4])")
     eventually(lambda: user.statuses().count(2) > 1, timeout=120, pause=1)
     user.submit(request_cpus=4, priority=10, script="echo large")
     eventually(
