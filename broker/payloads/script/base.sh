@@ -9,6 +9,8 @@ readonly glidein_never=2147483647
 glidein_files=$(cd "${PILOT_FILES:-.}" && pwd)
 glidein_ending=(setup "the setup lines ended the glidein")
 glidein_dir='' glidein_child=''
+# A signal can arrive while a command's output is redirected.
+exec {glidein_stdout}>&1 {glidein_stderr}>&2
 # Some batch systems pass no PATH, and few pass the folder of condor_master.
 export PATH=$PATH:/usr/sbin
 

@@ -8,7 +8,8 @@ start_htcondor() {
   ((glidein_granted_end == glidein_never)) || limit=$((glidein_granted_end - glidein_time))
   mkfifo wake feed
   write_program feeder "cd ${glidein_dir@Q} && echo \$\$ >feeder.pid && exec cat feed"
-  timeout --foreground -s QUIT -k 25 "$limit" "$glidein_release/sbin/condor_master" -f </dev/null >log/output 2>&1 &
+  timeout --foreground -s QUIT -k 25 "$limit" "$glidein_release/sbin/condor_master" -f \
+    </dev/null >log/output 2>&1 {glidein_stdout}>&- {glidein_stderr}>&- &
   glidein_master=$! glidein_published_terms=$glidein_terms
   exec {glidein_wake}<>wake {glidein_feed}<>feed
   publish

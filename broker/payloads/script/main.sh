@@ -53,6 +53,7 @@ clean_up() {
   local starter
   trap '' TERM INT HUP USR1 USR2 XCPU
   set +eu
+  exec 1>&"$glidein_stdout" 2>&"$glidein_stderr"
   [[ $glidein_child ]] && kill -TERM "$glidein_child" 2>/dev/null && wait "$glidein_child" 2>/dev/null
   count_time
   glidein_is_draining=1

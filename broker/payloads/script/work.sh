@@ -28,7 +28,8 @@ end_startup() {
 
 # describe_work FINAL: sets glidein_work. A payload counts as busy until it has failed.
 describe_work() {
-  local cpus=${glidein_slot_cpus:-$(nproc)} name
+  local cpus=$glidein_slot_cpus name
+  [[ $cpus ]] || cpus=$(nproc)
   local age=$glidein_counted cpu_time=$glidein_cpu_time lost=$glidein_lost
   local startup=$((${glidein_startup:-$age} * cpus)) waiting=$glidein_waiting draining=$glidein_draining
   local busy=$((age * cpus - startup - waiting - draining - lost))

@@ -1,0 +1,74 @@
+"""A glidein tells a node on which every job fails from jobs that fail by themselves."""
+
+from tests.waiting import eventually
+
+# Needs what a job has, and refuses what one job asks for.
+HONEST = """
+cd "$_CONDOR_SCRATCH_DIR" && grep -q ^Cpus "$_CONDOR_MACHINE_AD" && grep -q ^Owner "$_CONDOR_JOB_AD" || exit 9
+grep -q ^BadImage "$_CONDOR_JOB_AD" && exit 8
+exec "$@"
+"""
+
+
+def with_wrapper(node, text):
+    (path := node.folder / "wrapper").write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return {"USER_JOB_WRAPPER": str(path)}
+
+
+def test_a_wrapper_that_never_works_costs_one_job(node, user):
+    user.submit(20)
+    status, words = node.start(shape={"cpus": 4}, settings={"USER_JOB_WRAPPER": "/bin/false"}).ending()
+    assert status == 18
+    assert words == "the node grid is a black hole: jobs fail at once, and so does a test job, with status 1"
+    assert (node.work().jobs, node.work().failed) == (1, 1)
+    eventually(lambda: user.statuses() == [1] * 19)
+
+
+def test_a_node_that_breaks_later_lets_its_running_payload_finish(node, user):
+    broken, done = node.folder / "broken", node.folder / "done"
+    user.submit(script=f"touch {broken}; until test -e {done}; do sleep 0.1; done; echo ok")
+    wrapper = f'test -e {broken} && echo "no /cvmfs" && exit 3\nexec "$@"'
+    node.start(shape={"cpus": 2}, settings=with_wrapper(node, wrapper))
+    eventually(broken.exists)
+    user.submit(10, output="/dev/null")
+    eventually(lambda: "black hole" in (node.folder / "stdout").read_text())
+    done.touch()
+    status, words = node.ending()
+    assert status == 18
+    assert words.endswith("with status 3: no /cvmfs")
+    assert eventually(user.outputs) == ["ok\n"]
+    assert (node.work().jobs, node.work().failed) == (4, 3)
+
+
+def test_one_users_failing_jobs_and_short_jobs_are_no_black_hole(node, user):
+    user.submit(4, **{"MY.BadImage": "true"})
+    user.submit(4, script="exit 1")
+    user.submit(3, executable="/nowhere/program")
+    user.submit(4, script="echo ok")
+    node.start(shape={"cpus": 2}, settings=with_wrapper(node, HONEST))
+    eventually(lambda: user.outputs().count("ok\n") == 4)
+    node.signal("TERM")
+    assert node.ending()[0] == 0
+    assert node.work().jobs == 15
+
+
+def test_a_wrapper_that_refuses_only_the_test_job_is_no_black_hole(node, user):
+    user.submit(script="echo ok")
+    user.submit(4, script="echo ok; exit 1")
+    node.start(settings=with_wrapper(node, 'case $* in *ok*) exec "$@";; esac; exit 1'))
+    eventually(lambda: len(user.history("ProcId")) == 5)
+    node.signal("TERM")
+    assert node.ending()[0] == 0
+
+
+def test_quick_failures_of_several_users_are_evidence_enough(node, user):
+    # The testbed has one account, so the startd names the users.
+    users = {
+        "JOB_EXECUTION_TRANSFORM_NAMES": "USERS",
+        "JOB_EXECUTION_TRANSFORM_USERS": 'EVALSET User strcat("user", ProcId % 3)',
+    }
+    user.submit(12, script="exit 1")
+    status, words = node.start(settings=users).ending()
+    assert status == 18
+    assert words == "the node grid is a black hole: 6 jobs of 3 users failed at once, and none succeeded"

@@ -1,0 +1,68 @@
+"""A glidein retires by the time that it was really granted, and takes only jobs that fit into it."""
+
+import subprocess
+import time
+from importlib import resources
+
+import pytest
+
+from broker.demand.pool import slot
+from tests.waiting import eventually
+
+
+def lifetime(user):
+    """What its slot has left, in seconds: until it retires, and from then until it dies."""
+    ad = eventually(user.slots)[0]
+    return ad["GLIDEIN_ToRetire"] - time.time(), ad["GLIDEIN_ToDie"] - ad["GLIDEIN_ToRetire"]
+
+
+def grace(walltime):
+    retires, dies = slot.lifetime(walltime)
+    return pytest.approx(dies - retires, abs=10)
+
+
+def test_the_script_and_the_broker_divide_a_wall_time_alike():
+    part = (resources.files("broker.payloads") / "script" / "lifetime.sh").read_text()
+    walltimes = [1, 25, 119, 120, 2999, 3000, 3001, 48 * 3600]
+    calls = "".join(f"set_lifetime {each}; echo $glidein_retires $glidein_dies\n" for each in walltimes)
+    lines = subprocess.check_output(["bash", "-c", part + calls], text=True).splitlines()
+    assert [tuple(map(int, line.split())) for line in lines] == [slot.lifetime(each) for each in walltimes]
+
+
+def test_it_leaves_before_its_wall_time_though_a_job_still_runs(node, user):
+    user.submit(script="exec sleep 600")
+    node.start(shape={"walltime": "25s"})
+    (ad, *_) = eventually(user.slots)
+    assert ad["GLIDEIN_ToRetire"] < ad["GLIDEIN_ToDie"] < ad["DaemonStartTime"] + 25
+    assert node.ending() == (0, "it reached its wall time")
+
+
+def test_it_retires_by_the_end_that_its_site_publishes(node):
+    (node.folder / "jobstart_secs").write_text(f"{int(time.time()) - 3600}\n")
+    (node.folder / "wall_limit_secs").write_text("3620\n")
+    node.start(shape={"walltime": "48h"}, setup=[f"JOBFEATURES={node.folder}"])
+    assert node.ending() == (0, "it retired ahead of its wall time")
+
+
+@pytest.mark.parametrize("setup", ["true", "unset SLURM_JOB_END_TIME"], ids=["variable", "squeue"])
+def test_it_goes_by_slurms_limit_also_when_that_changes(grid, node, user, broker_name, setup):
+    script = node.write_script(shape={"walltime": "48h", "memory": 100}, setup=[setup], interval=1)
+    options = ("--parsable", "--array=0", "--time=60", f"--job-name={broker_name}", f"--chdir={node.folder}")
+    job = grid.run("sbatch", *options, script, user="pilot").strip()
+    assert lifetime(user) == (pytest.approx(0.8 * 3600, abs=90), grace(3600))
+    if setup == "true":
+        grid.run("scontrol", "update", f"JobId={job}", "TimeLimit=600")
+        eventually(lambda: lifetime(user)[1] == grace(36000))
+
+
+def test_a_job_that_states_its_run_time_starts_only_if_it_can_finish(node, user):
+    for name, hour in {"MaxRuntime": 3600, "MaxWallTimeMins": 60, "AllowedExecuteDuration": 3600}.items():
+        user.submit(script="echo short", **{f"MY.{name}": hour // 2})
+        user.submit(script="echo long", **{f"MY.{name}": hour})  # Next in line for the same claim.
+    user.submit(script="echo long", allowed_job_duration=3600)
+    user.submit(script="echo unknown", **{"MY.MaxRuntime": '"a while"'})
+    node.start(shape={"walltime": "1h"})
+    eventually(lambda: len(user.outputs()) == 4)
+    assert sorted(user.outputs()) == ["short\n"] * 3 + ["unknown\n"]
+    eventually(lambda: user.statuses() == [1] * 4)
+    assert node.work().failed == 0
