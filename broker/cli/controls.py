@@ -136,11 +136,11 @@ def _duration_or_moment(text: str | None) -> str | None:
     try:
         parse_duration(text or "")
     except ValueError:
-        return _moment(text)
+        return _moment(text, "a duration such as 2h")
     return text
 
 
-def _moment(text: str | None) -> str | None:
+def _moment(text: str | None, relative: str = "+2h") -> str | None:
     if text is None:
         return None
     try:
@@ -149,7 +149,7 @@ def _moment(text: str | None) -> str | None:
             return (datetime.now(UTC) + ahead).isoformat()
         moment = datetime.fromisoformat(text.strip().upper().removesuffix("UTC").strip())
     except (ValueError, OverflowError):
-        ways = '"2031-03-01 08:00" (in UTC), "2031-03-01 09:00+01:00", or +2h'
+        ways = f'"2031-03-01 08:00" (in UTC), "2031-03-01 09:00+01:00", or {relative}'
         bad_usage(f"{safe(text)} is not a time: write {ways}.")
     return moment.replace(tzinfo=moment.tzinfo or UTC).isoformat()
 

@@ -15,6 +15,7 @@ class CollectorSender:
         folder = config.broker.state_dir / "orders"
         self._worker = Worker("broker.orders.collector:OrderAds", config.broker.name, destination, folder)
         self._standing = 0  # How many the collector may hold.
+        self._has_session = False
 
     async def publish(self, orders: Orders) -> None:
         self._standing = max(self._standing, len(orders))
@@ -22,9 +23,14 @@ class CollectorSender:
             timeout = _TIMEOUT + self._standing // _ORDERS_PER_SECOND
             await self._worker.call("publish", orders, timeout=timeout)
         except WorkerError as error:
-            await self.close()  # Its security session would outlive a token that is replaced.
-            raise OrderError(str(error)) from None
-        self._standing = len(orders)
+            # A security session outlives its token, and is void once the collector has restarted.
+            had_session = self._has_session
+            await self.close()
+            if not had_session:
+                raise OrderError(str(error)) from None
+            await self.publish(orders)
+        self._standing, self._has_session = len(orders), True
 
     async def close(self) -> None:
+        self._has_session = False
         await self._worker.close()

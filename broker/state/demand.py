@@ -30,7 +30,7 @@ class SourceState:
     reading: Reading = field(default_factory=lambda: Reading((), partial=True))
     error: str | None = None
     by_pair: Mapping[Pair, Sequence[Request]] = field(default_factory=dict)
-    orders: Orders = field(default_factory=dict)  # Those of its reading, unless they are stale.
+    orders: Orders = field(default_factory=dict)  # Unlike requests, they do not outlast an error.
 
 
 class Demand:
@@ -111,9 +111,7 @@ class Demand:
         source, by_pair = self.sources[name], defaultdict(list)
         for request in reading.requests:
             by_pair[self._config.renames.get(request.entry, request.entry), request.client].append(request)
-        # Unlike requests, orders do not stand when a source that fails only repeats them.
-        stale = error or (reading.partial and reading.orders is source.reading.orders)
-        if (orders := {} if stale else reading.orders) != source.orders:
+        if (orders := {} if error else reading.orders) != source.orders:
             source.orders = orders
             self._marks.orders_changed.set()
         before, before_learnt = source.by_pair, source.reading.learnt

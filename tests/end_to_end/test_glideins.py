@@ -83,6 +83,31 @@ def test_eight_jobs_get_two_pilots_which_run_them_and_leave(grid, daemons, user,
     eventually(lambda: grid.condor_q(daemon.name, schedd="ce@grid") == user.slots() == [])
 
 
+def test_a_retired_glidein_finishes_its_jobs_starts_none_and_leaves(
+    grid, daemons, user, config, route, scratch
+):
+    settings = config(*route)
+    settings["entries"]["north"]["limits"] = {"max_idle": 1, "max_total": 1}
+    daemon = daemons(settings).start()
+    user.submit(12, script=f"until test -e {scratch}/go; do sleep 1; done; echo ok")
+    eventually(lambda: user.statuses().count(2) == 4, timeout=240, pause=1)
+    eventually(lambda: sum(slot["Activity"] == "Busy" for slot in user.slots()) == 4, pause=1)
+
+    said = daemon.command("drain", "north", "--retire").stdout
+    assert "Glideins told to retire: 1." in said
+    assert "!" not in said
+    (scratch / "go").touch()
+    ended = "SELECT outcome, exit_code FROM pilots WHERE outcome IS NOT NULL"
+    assert eventually(lambda: daemon.rows(ended), timeout=240) == [{"outcome": "completed", "exit_code": 0}]
+    assert user.outputs() == ["ok\n"] * 4
+    waiting = grid.run(
+        "condor_q", "-allusers", "-constraint", user.constraint, "-af", "JobStatus", "NumJobStarts"
+    )
+    assert waiting == "1 0\n" * 8
+    eventually(lambda: daemon.name not in grid.run("condor_status", "-master", "-af", "PilotOrderFor"))
+    assert (scratch / "pool.token").read_text().split(".")[2].strip() not in daemon.log
+
+
 def test_plain_jobs_from_the_bindings_get_glideins_which_run_them_and_leave(daemons, user, config):
     daemon = daemons(config({"type": "slurm"}, {}, idle_timeout="10s")).start()
     ours = f'MY.ForBroker = "{user.broker_name}"\nrequirements = GLIDEIN_Factory == MY.ForBroker'

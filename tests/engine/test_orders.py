@@ -193,9 +193,8 @@ async def test_a_sources_orders_go_at_once_and_do_not_outlast_its_failure(rig, p
         await rig.wait(0.5)
         return pool.held["cm"]
 
-    for failure in (None, Reading((), partial=True, orders=orders)):
-        assert await read(Reading((), orders=orders)) == {one: Order(leave_if_idle=True)}
-        assert await read(failure) == {}
+    assert await read(Reading((), orders=orders)) == {one: Order(leave_if_idle=True)}
+    assert await read(None) == {}
     [drain] = (await command(rig, "drain", "entries/e", Drain(retire=True))).set
     assert (await read(Reading((), orders=orders)))[one] == Order(drain.start, leave_if_idle=True)
 
