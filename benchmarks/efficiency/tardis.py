@@ -31,7 +31,9 @@ VARIANTS = {
     "band-medium": Variant(0.5, 0.8, 3 / 30, **_QUICK),
     "band-slow": Variant(0.5, 0.8, 1 / 30, **_QUICK),
     "low-medium": Variant(0.3, 0.6, 3 / 30, **_QUICK),
+    "high-medium": Variant(0.7, 0.9, 3 / 30, **_QUICK),
     "strict-slow": Variant(0.9, 0.9, 1 / 30, **_QUICK),
+    "band-aging": Variant(0.5, 0.8, 3 / 30, lifetime=3600, **_QUICK),
 }
 BEST = "half-slow"
 
