@@ -18,7 +18,6 @@ class Variant(NamedTuple):
     surplus: int = PILOTS * PILOT_CORES  # Cores that it may ask for beyond those that it has.
     heartbeat: int = 60
     max_age: int = 60
-    lifetime: int | None = None
 
 
 _QUICK = {"heartbeat": 10, "max_age": 30}
@@ -30,12 +29,10 @@ VARIANTS = {
     "band-fast": Variant(0.5, 0.8, 1, surplus=8, **_QUICK),
     "band-medium": Variant(0.5, 0.8, 3 / 30, **_QUICK),
     "band-slow": Variant(0.5, 0.8, 1 / 30, **_QUICK),
-    "low-medium": Variant(0.3, 0.6, 3 / 30, **_QUICK),
     "high-medium": Variant(0.7, 0.9, 3 / 30, **_QUICK),
     "strict-slow": Variant(0.9, 0.9, 1 / 30, **_QUICK),
-    "band-aging": Variant(0.5, 0.8, 3 / 30, lifetime=3600, **_QUICK),
 }
-BEST = "half-slow"
+BEST = "strict-slow"  # The most efficient. "high-medium" starts jobs sooner.
 
 
 def _write_drone(site):
@@ -78,7 +75,6 @@ class Tardis:
             "adapter": "Slurm",
             "quota": PILOTS * PILOT_CORES,
             "drone_heartbeat_interval": variant.heartbeat // SCALE,
-            "drone_minimum_lifetime": variant.lifetime and variant.lifetime // SCALE,
         }
         job = {"Walltime": PILOT_MINUTES, "Partition": "a", "StartupCommand": str(drone)}
         shape = {"Cores": PILOT_CORES, "Memory": PILOT_CORES * MEMORY_PER_CORE / 1024, "Disk": 1}
