@@ -66,3 +66,13 @@ def test_a_job_that_states_its_run_time_starts_only_if_it_can_finish(node, user)
     assert sorted(user.outputs()) == ["short\n"] * 3 + ["unknown\n"]
     eventually(lambda: user.statuses() == [1] * 4)
     assert node.work().failed == 0
+
+
+def test_under_htcondor_it_goes_by_the_duration_that_its_job_is_allowed(grid, node, user):
+    script = node.write_script(shape={"walltime": "48h", "memory": 100})
+    keys = {"executable": script, "transfer_input_files": node.token, "allowed_execute_duration": 3600}
+    description = user.description(**keys).replace(
+        "TARGET.GLIDEIN_Factory == MY.ForBroker", "IS_GLIDEIN =!= true"
+    )
+    grid.run("condor_submit", "-", user="pilot", input=description)
+    assert lifetime(user) == (pytest.approx(0.8 * 3600, abs=90), grace(3600))

@@ -82,3 +82,19 @@ def test_a_minimum_keeps_small_jobs_from_their_claims_until_it_is_withdrawn(node
     eventually(lambda: user.outputs() == ["ok\n", "ok\n", "2\n"])
     node.withdraw_order()
     eventually(lambda: begun(node) == 4)
+
+
+def test_while_its_collector_does_not_answer_the_last_order_stands_and_jobs_run(node, user):
+    node.order(MinMemory=200)
+    node.start()
+    eventually(node.work)
+    [config] = node.scratch.glob("*/condor_config")
+    config.write_text(
+        config.read_text() + "TOOL.COLLECTOR_HOST = 127.0.0.1:1\n"
+    )  # Its daemons still get through.
+    node.withdraw_order()
+    user.submit(script="echo small")
+    user.submit(script="echo large", request_memory=200)
+    assert eventually(user.outputs) == ["large\n"]
+    eventually(lambda: user.statuses() == [1])
+    assert advertised(user, "GLIDEIN_MinMemory") == {200}

@@ -20,7 +20,7 @@ last_line() { grep -ahE "${2:-.}" "$1" 2>/dev/null | tail -n 1 | tr -d '\000-\03
 last_output() { last_line "$glidein_dir/output"; }
 is_count() { [[ $1 =~ ^(0|[1-9][0-9]{0,14})$ ]]; }
 is_alive() { kill -0 "$1" 2>/dev/null; }
-attribute() { sed -n "s/^$2 = //Ip" "$1" 2>/dev/null | tail -n 1; }
+attribute() { sed -n "/^$2 = /I{s///p;q}" "$1" 2>/dev/null; }
 
 # lower VARIABLE VALUE: the smaller of the two stays. What is no count is ignored.
 lower() { ! is_count "$2" || (($2 >= ${!1})) || printf -v "$1" %s "$2"; }

@@ -1,4 +1,4 @@
-# Starts and stops HTCondor, and keeps the slot's ad up to date.
+# Starts HTCondor, waits for it to join the pool, stops it, and keeps the slot's ad up to date.
 
 glidein_master='' glidein_startd='' glidein_wake='' glidein_feed=''
 glidein_published_at=0 glidein_published_counts='' glidein_published_terms=''

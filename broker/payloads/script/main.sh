@@ -20,15 +20,13 @@ leave_if_unwanted() {
   ((glidein_time >= glidein_to_retire && glidein_time < glidein_retires)) && look_for_order_after 500
   look_for_order_after $((1000 * glidein_interval))
   settle_terms
-  is_idle || return
+  # A starter has its folder before it asks.
+  is_idle && ! compgen -G 'execute/*' >/dev/null || return
   leave_if_retired
   ((idle < 1000 * glidein_idle_timeout)) || leave fine "it left for lack of work"
-  # A schedd takes a moment to send the next job on a claim, and a starter has its folder before it asks.
-  [[ $glidein_leave_if_idle == true ]] && ((glidein_looked_at > glidein_idle_since && idle >= 500)) &&
-    ! has_new_starter && leave_as_idle
+  # A schedd takes a moment to send the next job on a claim.
+  [[ $glidein_leave_if_idle == true ]] && ((glidein_looked_at > glidein_idle_since && idle >= 500)) && leave_as_idle
 }
-
-has_new_starter() { compgen -G 'execute/*' >/dev/null; }
 
 serve() {
   while is_running; do
