@@ -87,7 +87,7 @@ def test_a_minimum_keeps_small_jobs_from_their_claims_until_it_is_withdrawn(node
 def test_while_its_collector_does_not_answer_the_last_order_stands_and_jobs_run(node, user):
     node.order(MinMemory=200)
     node.start()
-    eventually(node.work)
+    eventually(lambda: node.work())
     [config] = node.scratch.glob("*/condor_config")
     config.write_text(
         config.read_text() + "TOOL.COLLECTOR_HOST = 127.0.0.1:1\n"

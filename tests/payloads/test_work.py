@@ -23,6 +23,11 @@ def test_its_report_agrees_with_the_pools_history(node, user):
     node.ending()
 
     work, jobs = node.work(), user.history("ExitCode", "RequestCpus", "RemoteWallClockTime")
+    # No job had more cores than it asked for, and none was turned away for that.
+    assert {
+        (job["CpusProvisioned"] - job["RequestCpus"], job["NumShadowStarts"])
+        for job in user.history("CpusProvisioned", "RequestCpus", "NumShadowStarts")
+    } == {(0, 1)}
     for reported, least, codes in ((work.busy, 3 * 2 * 0.2 + 3, (0, 7)), (work.lost, 4, (1,))):
         # The pool counts whole seconds, from a moment earlier.
         most = sum(

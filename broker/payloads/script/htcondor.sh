@@ -115,6 +115,8 @@ STARTD_CRON_JOBLIST = \$(STARTD_CRON_JOBLIST) GLIDEIN
 STARTD_CRON_GLIDEIN_EXECUTABLE = \$(LOCAL_DIR)/feeder
 STARTD_CRON_GLIDEIN_MODE = WaitForExit
 STARTD_CRON_GLIDEIN_PERIOD = 5
+# A small job on a large job's claim would leave the other cores unused.
+START = (\$(START)) && (DynamicSlot =!= true || (\$(MODIFY_REQUEST_EXPR_REQUESTCPUS) < Cpus) =!= true)
 # It never runs another pilot as a job.
 START = (\$(START)) && TARGET.GlideinFactory is undefined && $glidein_admits
 END
