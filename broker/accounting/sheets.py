@@ -136,7 +136,7 @@ def _work_figures(core_hours: float) -> Figures:
 
 
 def _work_notes(totals: Totals) -> list[str]:
-    if totals.foreign:
+    if totals.sacct_jobs:
         return ["Efficiency is unknown: sacct does not see payloads."]
     if not (usage := totals.usage).unreported:
         return []

@@ -44,21 +44,23 @@ class Totals:
     used: Decimal = Decimal(0)
     with_used: int = 0
     unpriced: int = 0  # Jobs that lack either cost.
-    own: Usage = _NO_USAGE  # Of the broker's pilots.
-    foreign: int = 0  # Jobs of a sacct file that have or may have run.
+    pilots: Usage = _NO_USAGE
+    sacct_jobs: int = 0  # Those that have or may have run.
 
     @property
     def usage(self) -> Usage:
-        return Usage(unreported=self.foreign, unmeasured=self.cpu_seconds) if self.foreign else self.own
+        if self.sacct_jobs:
+            return Usage(unreported=self.sacct_jobs, unmeasured=self.cpu_seconds)
+        return self.pilots
 
     def add(self, job: Job) -> bool:
         """Returns whether the job has both its costs."""
-        outcome, wait, elapsed, limit, cpu_seconds, total_cpu_seconds, _, _, billing, price, _, own = job[8:]
+        outcome, wait, elapsed, limit, cpu_seconds, total_cpu_seconds, _, _, billing, price = job[8:18]
         self.jobs += 1
-        if own is not None:
-            self.own = self.own.plus(own)
+        if job.usage is not None:
+            self.pilots = self.pilots.plus(job.usage)
         elif elapsed != 0:
-            self.foreign += 1
+            self.sacct_jobs += 1
         if outcome in FAILURES:
             self.failed += 1
         elif outcome is _TIMED_OUT:
@@ -95,9 +97,9 @@ _TIMED_OUT = Outcome.TIMED_OUT  # Looking up an enum's member for each job is sl
 
 
 def sum_of(parts: Collection[Totals]) -> Totals:
-    names = (each.name for each in fields(Totals) if each.name != "own")
+    names = (each.name for each in fields(Totals) if each.name != "pilots")
     sums: dict[str, Any] = {name: sum(map(attrgetter(name), parts)) for name in names}
-    return Totals(**sums, own=total(each.own for each in parts))
+    return Totals(**sums, pilots=total(each.pilots for each in parts))
 
 
 def key_maker(names: Sequence[str]) -> Callable[[Job], Key]:

@@ -97,7 +97,7 @@ def downtime(
     ttl: ForOption = None,
     ahead: Annotated[
         bool,
-        option("--drain-ahead", "Send no pilot that would run into it, and have glideins gone by its start."),
+        option("--drain-ahead", "Send no pilot that would run into it, and retire glideins ahead of it."),
     ] = False,
     cancel: Annotated[bool, option("--cancel", "Lift the scopes' downtimes instead.")] = False,
 ) -> None:

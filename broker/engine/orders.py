@@ -39,14 +39,13 @@ class Dispatcher:
         self._spawn = spawn
         self._running = False
         self._left_over = [from_note(Destination, each) for each in saved.notes.get("orders", {}).values()]
-        # Pilots up to this id were sent by a version whose glidein takes no orders.
         counters = saved.notes.get("counter", {})
-        self._last_deaf: int = counters.get("pilot before orders", counters.get("pilot", 0))
-        ledger.journal.note("counter", "pilot before orders", self._last_deaf)
+        self._last_old_id: int = counters.get("pilot before orders", counters.get("pilot", 0))
+        ledger.journal.note("counter", "pilot before orders", self._last_old_id)
 
-    def reaches(self, pilot: Pilot) -> bool:
+    def takes_orders(self, pilot: Pilot) -> bool:
         """Whether the pilot is a glidein that looks for orders."""
-        return self._listens(pilot) and bool(destinations_of(self._ledger.config, pilot.place))
+        return self._has_new_script(pilot) and bool(destinations_of(self._ledger.config, pilot.place))
 
     async def keep_dispatching(self) -> None:
         """Closures and readings act at once. New pilots, a reload and the clock wait for the interval."""
@@ -86,9 +85,10 @@ class Dispatcher:
         entries: dict[Destination, set[str]] = defaultdict(set)
         destinations = cache(partial(destinations_of, ledger.config))
         for pilot, order in by_pilot.items():
-            for each in destinations(pilot.place) if pilot.job_id and self._listens(pilot) else ():
-                orders[each][pilot.place.backend, pilot.job_id] = order
-                entries[each].add(pilot.place.entry)
+            if pilot.job_id and self._has_new_script(pilot):
+                for each in destinations(pilot.place):
+                    orders[each][pilot.place.backend, pilot.job_id] = order
+                    entries[each].add(pilot.place.entry)
         for each in (*orders, *self._left_over):
             if each not in self.outboxes:
                 self.outboxes[each] = Outbox(each, self._make_sender(ledger.config, each), ledger)
@@ -117,5 +117,6 @@ class Dispatcher:
                 if pilot and order != _NO_ORDER:
                     yield pilot, order
 
-    def _listens(self, pilot: Pilot) -> bool:
-        return bool(pilot.batch) and pilot.id > self._last_deaf
+    def _has_new_script(self, pilot: Pilot) -> bool:
+        """Not if another factory sent it, or a version whose glidein takes no orders."""
+        return bool(pilot.batch) and pilot.id > self._last_old_id

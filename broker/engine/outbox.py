@@ -53,7 +53,7 @@ class Outbox:
                     pause = max(_CHECK_EVERY, 4 * (clock.monotonic() - began))
                     await wait_for(self._changed, min(pause, LIFETIME / 3))
                 else:
-                    await self._rest()
+                    await self._wait_for_orders()
         finally:
             await self._sender.close()
 
@@ -81,7 +81,7 @@ class Outbox:
             self.entries = set(self._wanted_entries)
             self.published.set()
 
-    async def _rest(self) -> None:
+    async def _wait_for_orders(self) -> None:
         """Contacts nobody until there is an order."""
         if self._changed.is_set():
             return

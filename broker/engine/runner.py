@@ -124,10 +124,9 @@ class Runner:
         self, pilots: Sequence[PilotRef], endings: Mapping[PilotRef, Ending]
     ) -> Mapping[PilotRef, Work]:
         """Whatever goes wrong here costs only these figures."""
-        unstarted = {
-            ref for ref, end in endings.items() if end.outcome is Outcome.REMOVED and not end.started
-        }
-        pilots = [pilot for pilot in pilots if pilot.batch and pilot not in unstarted]
+        skipped = {ref for ref, end in endings.items() if end.outcome is Outcome.REMOVED and not end.started}
+        skipped |= self._tracker.awaiting_record() - endings.keys()  # They were read when they ended.
+        pilots = [pilot for pilot in pilots if pilot.batch and pilot not in skipped]
         try:
             return await self.backend.reports(pilots) if pilots else {}
         except Exception as error:

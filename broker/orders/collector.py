@@ -1,6 +1,5 @@
 """Keeps orders in a collector as master ads, the one kind besides slots that a glidein's token may send."""
 
-import hashlib
 import os
 import re
 import time
@@ -13,6 +12,7 @@ from classad2 import ClassAd, ExprTree
 
 from broker.backends.htcondor.classads import quote
 from broker.model.orders import Destination, Order, Orders
+from broker.model.text import digest
 from broker.orders.protocol import LIFETIME, OrderError
 
 Ad = Mapping[str, object]
@@ -29,8 +29,7 @@ class OrderAds:
         self._broker_name = broker_name
         self._destination = destination
         # Two clients may share a collector, and neither must withdraw the other's orders.
-        digest = hashlib.sha256(os.fsencode("\0".join(map(str, destination)))).hexdigest()
-        self._from = f"{broker_name}/{digest[:16]}"
+        self._from = f"{broker_name}/{digest(map(str, destination))}"
         # HTCondor takes tokens only from a folder. Through this link each worker finds just its own.
         folder.mkdir(0o700, exist_ok=True)
         with suppress(FileExistsError):

@@ -7,6 +7,7 @@ from broker.config.effective import Config
 from broker.model.controls import Closure
 from broker.model.orders import Destination, Order
 from broker.model.pilots import Place
+from broker.model.records import Pilot
 from broker.policy.upkeep import Closures, drains_at
 
 RETIRING_SHARE = 0.2  # Of its wall time, a glidein starts no payload in this last part.
@@ -15,16 +16,22 @@ RETIRING_SHARE = 0.2  # Of its wall time, a glidein starts no payload in this la
 def order_of(
     closures: Iterable[Closure], walltime: float | None, submitted: float, now: float
 ) -> Order | None:
-    """For a pilot under these closures, as `retiring_closures` finds them."""
+    """For a pilot under these closures, as `retiring_closures` finds them. Only a deadline evicts."""
     orders = []
     for closure in closures:
         if closure.retire:
             orders.append(Order(closure.start, closure.deadline))
         elif walltime is None:
-            orders.append(Order(submitted, closure.start))
+            orders.append(Order(submitted))
         elif now + walltime >= closure.start:  # Until then no pilot can run into the downtime.
-            orders.append(Order(closure.start - walltime * RETIRING_SHARE, closure.start))
+            orders.append(Order(closure.start - walltime * RETIRING_SHARE))
     return reduce(Order.merged, orders) if orders else None
+
+
+def is_retiring(closures: Iterable[Closure], pilot: Pilot, now: float) -> bool:
+    """Whether by now the closures let the pilot start no payload, if it takes orders."""
+    order = order_of(closures, pilot.terms.walltime, pilot.submitted, now)
+    return order is not None and order.retire_at is not None and order.retire_at <= now
 
 
 def retiring_closures(config: Config, closures: Closures, place: Place) -> Iterator[Closure]:

@@ -59,7 +59,8 @@ def _take_over(ledger: "Ledger", tracker: "Tracker", seen: Seen, pilot: Pilot) -
     if twin is None or twin.batch != seen.batch:
         return False
     ledger.pilots.discard(pilot)
-    pilot.terms = twin.terms
+    pilot.terms, pilot.on_node = twin.terms, twin.on_node
+    pilot.work, twin.work = twin.work, None  # Its later reports include this one.
     ledger.pilots.add(pilot)
     tracker.forget(twin, f"it is now followed through the back end {seen.place.backend}")
     ledger.recharge(pilot, charge(twin))

@@ -12,9 +12,9 @@ import structlog
 from broker.config.effective import Config
 from broker.model.controls import IN_FILE, Closure, ClosureKind, Control, Override, signature
 from broker.model.limits import BUDGET
-from broker.model.records import Pilot
+from broker.model.pilots import Place
 from broker.model.scopes import Scope
-from broker.policy.orders import order_of, retiring_closures
+from broker.policy.orders import retiring_closures
 from broker.state.journal import Journal, from_note
 from broker.state.marks import Marks
 from broker.store.changes import Saved
@@ -95,12 +95,10 @@ class Controls:
         found = ((scope, self.closures(scope)) for scope in self._by_scope)
         return {scope: own for scope, own in found if any(each.retire or each.drain_ahead for each in own)}
 
-    def is_retiring(self, config: Config, pilot: Pilot, now: float) -> bool:
-        """Whether a drain or a downtime bids the pilot start no more payloads. It may take no orders."""
-        closures = {scope: self.closures(scope) for scope in config.scopes_of(pilot.place)}
-        own = retiring_closures(config, closures, pilot.place)
-        order = order_of(own, pilot.terms.walltime, pilot.submitted, now)
-        return order is not None and order.retire_at is not None and order.retire_at <= now
+    def retiring_at(self, config: Config, place: Place) -> list[Closure]:
+        """The closures that retire the glideins at a place, now or later."""
+        closures = {scope: self.closures(scope) for scope in config.scopes_of(place)}
+        return list(retiring_closures(config, closures, place))
 
     def _of(self, scope: Scope) -> list[Control]:
         """The longest first, so that the last of each subject is the one in force."""

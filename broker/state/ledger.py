@@ -17,6 +17,7 @@ from broker.model.records import BatchRecord, Pilot, Spend, Terms
 from broker.model.scopes import Scope
 from broker.model.text import brief
 from broker.model.work import Work
+from broker.policy.orders import is_retiring
 from broker.policy.spending import charge, reservation, spent_before_hold
 from broker.policy.usage import Usage, usage_of
 from broker.state.batch_sizes import BatchSizes
@@ -364,7 +365,8 @@ class Ledger:
         """Whether a request that knows nothing of jobs still asks for such pilots."""
         requests = self.demand.of(pilot.place.entry, pilot.place.client)
         asked = any(each.idle and not each.follows_jobs for each in requests)
-        return asked and not self.controls.is_retiring(self.config, pilot, self.clock.time())
+        closures = self.controls.retiring_at(self.config, pilot.place) if asked else ()
+        return asked and not is_retiring(closures, pilot, self.clock.time())
 
     def cleaned_up(self, backend: str, count: int) -> None:
         """The files of the first `count` of its finished batches have been removed."""

@@ -171,6 +171,10 @@ class Tracker:
         unseen = [pilot for call in self._ended_before(began) for pilot in call.unlisted.values()]
         return [pilot.ref for pilot in (*self._missing, *unseen, *self._unexplained) if pilot.job_id]
 
+    def awaiting_record(self) -> set[PilotRef]:
+        """The pilots that have already ended, without a record."""
+        return {pilot.ref for pilot in self._unexplained}
+
     def conclude(
         self,
         records: Mapping[PilotRef, Ending] | None,

@@ -21,6 +21,7 @@ from broker.model.records import Pilot
 from broker.model.requests import added_up
 from broker.model.scopes import Scope
 from broker.model.units import format_duration, format_time
+from broker.policy.orders import is_retiring
 from broker.policy.releases import is_curable
 from broker.status.picture import Backoff, EntryPicture, Picture
 from broker.store.rows import Rows
@@ -158,15 +159,19 @@ def _closed(entry: EntryPicture) -> Found:
 
 @_note
 def _retiring(entry: EntryPicture) -> Found:
-    ledger, orders = entry.engine.ledger, entry.engine.orders
-    for client in entry.clients if ledger.controls.retiring() else ():
-        running = ledger.pilots.of(entry.name, client, State.RUNNING)
-        due = [each for each in running if ledger.controls.is_retiring(ledger.config, each, entry.now)]
+    ledger, due, told = entry.engine.ledger, Counter[str](), Counter[str]()
+    for place in ledger.pilots.places(entry.name):
+        if closures := ledger.controls.retiring_at(ledger.config, place):
+            running = ledger.pilots.at(place, State.RUNNING)
+            pilots = [each for each in running if is_retiring(closures, each, entry.now)]
+            due[place.client] += len(pilots)
+            told[place.client] += sum(map(entry.engine.orders.takes_orders, pilots))
+    for client in sorted(due):
         scope = scopes.entry_client(entry.name, client)
-        if told := sum(map(orders.reaches, due)):
-            text = f"{told} running are told to retire: to start no payload, and leave after the last"
+        if told[client]:
+            text = f"{told[client]} running are told to retire: to start no payload, and leave after the last"
             yield Condition("info", "retiring", scope, text, client)
-        if untold := len(due) - told:
+        if untold := due[client] - told[client]:
             text = f"{untold} running cannot be told to retire, as they {TAKE_NO_ORDERS}"
             yield Condition("info", "retiring", scope, text, client)
 

@@ -18,6 +18,7 @@ from broker.model.orders import Order
 from broker.model.pilots import State
 from broker.model.requests import Reading
 from broker.orders.protocol import OrderError
+from broker.policy.orders import is_retiring
 from broker.status import views
 from broker.store import tables
 from tests.engine.rig import simulated
@@ -161,14 +162,26 @@ async def test_glideins_retire_ahead_of_a_downtime_as_they_would_ahead_of_their_
     assert not pool.calls  # No pilot can run into it yet.
     await rig.wait(200)
     retire_at = start - 36000 + slot.lifetime(36000)[0]
-    assert pool.at() == [Order(retire_at, start)] * 3
+    assert pool.at() == [Order(retire_at)] * 3
     [pilot, _] = rig.ledger.pilots.of("e", "c", State.RUNNING)
-    is_retiring = rig.ledger.controls.is_retiring
-    assert [is_retiring(rig.engine.config, pilot, retire_at + off) for off in (-1, 0)] == [False, True]
+    closures = rig.ledger.controls.retiring_at(rig.engine.config, pilot.place)
+    assert [is_retiring(closures, pilot, retire_at + off) for off in (-1, 0)] == [False, True]
 
     broker = await Broker.open(rig.engine, None)
     await broker.cancel_downtime(ANN, Cancellation(scope=["entries/e"]))
     assert pool.at() == []
+
+
+@pytest.mark.parametrize("walltime", [36000, None])
+@simulated
+async def test_a_downtime_from_now_retires_glideins_but_evicts_and_removes_nothing(rig, pool, walltime):
+    await with_pilots(rig)
+    for pilot in rig.ledger.pilots.by_id.values():
+        pilot.terms = pilot.terms._replace(walltime=walltime)
+    reply = await command(rig, "downtime", "entries/e", Downtime(drain_ahead=True))
+    await rig.wait(600)
+    assert (reply.retires, reply.removes, len(rig.jobs(entry="e"))) == (3, 0, 3)
+    assert [(order.retire_at < rig.clock.time(), order.end_by) for order in pool.at()] == [(True, None)] * 3
 
 
 @simulated

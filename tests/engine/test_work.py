@@ -15,7 +15,7 @@ from broker.simulator.standins import ModelBackend
 from broker.status.usage import usage
 from broker.store import history
 from tests.dashboard.trouble import broker_of, scrape, values
-from tests.engine.rig import simulated
+from tests.engine.rig import SECOND_BACKEND, simulated
 
 ENTRY = "[entries.e]\npilot = { cpus = 4 }"
 
@@ -43,15 +43,18 @@ def pool(rig):
 
     class Backend(ModelBackend):
         async def logs(self, pilot):
+            pool.outputs_read += 1
             if (last := pool.output.get(pilot.job_id)) == "unreadable":
                 raise BackendError("no answer")
             fields = [f"{key}={value:f}" for key, value in zip(Work._fields[:10], last or (), strict=False)]
             return Logs(f"pilot work: {' '.join(fields)}\n")
 
         async def outcomes(self, pilots):
+            if pool.records_down:
+                raise BackendError("no accounting")
             return {} if pool.records_lag else await super().outcomes(pilots)
 
-    pool.records_lag = False
+    pool.records_lag, pool.records_down, pool.outputs_read = False, False, 0
     rig.backend_type, rig.sources = Backend, lambda _: [pool]
     return pool
 
@@ -150,6 +153,31 @@ async def test_a_late_record_counts_no_pilot_twice_and_unreadable_output_costs_o
     assert [row.outcome for row in rig.rows()] == ["completed", "timed_out"]
     assert rig.ledger.work.since_start["e"][:4] == (1, 1, 0, 3)
     assert rig.engine.runners["one"].error is None
+
+
+@simulated
+async def test_output_is_not_read_again_in_each_cycle_while_the_sites_records_are_down(rig, pool):
+    await rig.start(ENTRY)
+    [job] = await run_pilots(rig, 1)
+    pool.output, pool.records_down = {job.seen.job_id: work(10, True, 3)}, True
+    rig.world.end(job, Outcome.COMPLETED)
+    await rig.wait(300)
+    assert (pool.outputs_read, rig.ledger.work.since_start["e"].jobs) == (1, 3)
+
+
+@simulated
+async def test_the_work_of_a_pilot_that_a_renamed_back_end_takes_over_counts_once(rig, pool):
+    await rig.start(f'{SECOND_BACKEND}{ENTRY}\nbackend = "two"')
+    [job] = await run_pilots(rig, 1)
+    rig.ledger.work.read_from_pool({("two", job.seen.job_id): work(10)}, rig.ledger.trackers, bool)
+    rig.world.queues["three"] = rig.world.queues["two"]
+    job.seen = job.seen._replace(place=job.seen.place._replace(backend="three"))
+    await rig.restart(SECOND_BACKEND.replace("backends.two", "backends.three") + ENTRY)
+    assert (await usage(broker_of(rig), Selection())).payload_jobs == 1
+    pool.output = {job.seen.job_id: work(15, True, 3)}
+    rig.world.end(job, Outcome.COMPLETED)
+    await rig.wait(20)
+    assert (await usage(broker_of(rig), Selection())).payload_jobs == 3
 
 
 @simulated

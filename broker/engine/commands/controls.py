@@ -103,9 +103,7 @@ class Downtime(Temporary):
 
     start: Moment | None = Field(None, description="Default: now.")
     until: Moment | None = None
-    drain_ahead: bool = Field(
-        False, description="Hold back pilots that would run into it, and have glideins gone by its start."
-    )
+    drain_ahead: bool = Field(False, description="Hold back pilots, and retire glideins, ahead of it.")
 
 
 class Effect(Reply):
@@ -280,7 +278,7 @@ class ControlCommands(Commands):
         acting = {each.scope: each for each in closures if each.kind is ClosureKind.DRAIN or each.drain_ahead}
         counts = Counter[str]()
         async for entry in cooperatively(await entries_in(self.engine, acting) if acting else ()):
-            counts += count_closed(self._ledger, acting, entry, self.engine.orders.reaches)
+            counts += count_closed(self._ledger, acting, entry, self.engine.orders.takes_orders)
         return counts
 
     async def _unpublished(self, changes: Sequence[Control]) -> list[str]:
