@@ -23,6 +23,7 @@ def test_a_wrapper_that_never_works_costs_one_job(node, user):
     assert words == "the node grid is a black hole: jobs fail at once, and so does a test job, with status 1"
     assert (node.work().jobs, node.work().failed) == (1, 1)
     eventually(lambda: user.statuses() == [1] * 19)
+    eventually(lambda: not user.slots())
 
 
 def test_a_node_that_breaks_later_lets_its_running_payload_finish(node, user):

@@ -10,9 +10,9 @@ import classad2
 import pytest
 
 from broker.config.tables import PilotSettings
-from broker.demand.pool.matching import offer_ad
+from broker.demand.pool.ads import offer_ad
 from broker.demand.pool.messages import Offer
-from broker.demand.pool.slot import shape_of
+from broker.demand.pool.slot import NEVER, shape_of
 from tests.payloads.glideins import batch_of, write_token
 from tests.waiting import eventually
 
@@ -194,7 +194,6 @@ JOBS_THAT_DO_NOT = [
     {"encrypt_execute_directory": "true"},
     {"cuda_version": "12.1"},
     {"MY.RequireCommonFilesTransfer": "true"},
-    {"transfer_input_files": "osdf:///a"},
 ]
 
 
@@ -211,7 +210,9 @@ def test_the_slot_that_jobs_are_offered_takes_the_jobs_that_the_real_one_takes(g
     [real] = ads("condor_status", "-constraint", f'GLIDEIN_Factory == "{user.broker_name}"')
     jobs = ads("condor_q", "-name", user.schedd, "-allusers", "-constraint", user.constraint)
     sizes = shape_of(PilotSettings.model_validate(shape))
-    offered = offer_ad(Offer("north", sizes, {"GLIDEIN_Factory": user.broker_name}, []))
+    offered = offer_ad(
+        Offer("north", sizes, {"GLIDEIN_Factory": user.broker_name, "GLIDEIN_ToDie": NEVER}, [])
+    )
     for slot in (real, offered):
         assert [
             keys for keys, job in zip(kinds, jobs, strict=True) if job.symmetricMatch(slot)

@@ -2,6 +2,7 @@
 
 glidein_master='' glidein_startd='' glidein_wake='' glidein_feed=''
 glidein_published_at=0 glidein_published_counts='' glidein_published_terms=''
+glidein_announced_terms='' glidein_reconfigured=''
 
 start_htcondor() {
   local limit=0 # None. It ends HTCondor even if this shell is killed.
@@ -10,7 +11,7 @@ start_htcondor() {
   write_program feeder "cd ${glidein_dir@Q} && echo \$\$ >feeder.pid && exec cat feed"
   timeout --foreground -s QUIT -k 25 "$limit" "$glidein_release/sbin/condor_master" -f \
     </dev/null >log/output 2>&1 {glidein_stdout}>&- {glidein_stderr}>&- &
-  glidein_master=$! glidein_published_terms=$glidein_terms
+  glidein_master=$! glidein_announced_terms=$glidein_terms
   exec {glidein_wake}<>wake {glidein_feed}<>feed
   publish
 }
@@ -41,9 +42,15 @@ publish() {
   describe_work 0
   printf '%s\n' "$glidein_terms" "GLIDEIN_Work = \"$glidein_work\"" - >&"$glidein_feed"
   glidein_published_at=$glidein_age glidein_published_counts="$glidein_jobs $glidein_used_cpus"
-  [[ $glidein_terms == "$glidein_published_terms" || ! $glidein_startd ]] && return
-  # The negotiator must hear of new terms now, and up to HTCondor 24.0 a cron job cannot ask for that.
   glidein_published_terms=$glidein_terms
+}
+
+# The negotiator must hear of new terms soon, and up to HTCondor 24.0 only a reconfiguration sends every ad.
+# A slot that is deleted while the startd then reconnects stays in the collector, so this waits for a quiet moment.
+announce_terms() {
+  [[ $glidein_published_terms != "$glidein_announced_terms" && $glidein_startd ]] || return 0
+  ((glidein_age - glidein_asked_at >= 2000 && glidein_age - glidein_idle_since >= 2000)) || return 0
+  glidein_announced_terms=$glidein_published_terms glidein_reconfigured=1
   kill -HUP "$glidein_startd"
 }
 
@@ -63,6 +70,11 @@ stop_htcondor() {
   fi
   kill -QUIT "$glidein_master"
   wait "$glidein_master"
+  [[ $glidein_reconfigured ]] || return 0
+  # By name, since a constraint would make the collector's main process walk all its ads.
+  timeout -s KILL 2 "$glidein_release/bin/condor_status" -constraint "UidDomain == \"$glidein_name\"" \
+    -long -attributes Name,MyAddress >left.ads && [[ -s left.ads ]] &&
+    timeout -s KILL 2 "$glidein_release/sbin/condor_advertise" -multiple INVALIDATE_STARTD_ADS left.ads >/dev/null
 } 2>/dev/null
 
 # Takes the slot's size from the collector, since HTCondor may have detected it.

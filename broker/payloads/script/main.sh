@@ -38,9 +38,10 @@ serve() {
     follow_slurm
     settle_terms
     publish_if_due
+    announce_terms
     print_work_if_due
     # Only short payloads need their ends timed closely, and the cores are theirs.
-    if ((glidein_used_cpus && glidein_age - glidein_last_start > 60000)); then doze 0.5; else doze 0.1; fi
+    if ((glidein_used_cpus && glidein_age - glidein_asked_at > 60000)); then doze 0.5; else doze 0.1; fi
   done
   check_startd
   grep -qs 'No resources have been claimed' log/StartLog* && leave fine "it left for lack of work"

@@ -1,7 +1,7 @@
 # Payloads as they start and end. Each is known by the process id of its starter.
 
 declare -A glidein_began=() glidein_cpus_of=() glidein_job_of=() glidein_slot_of=()
-glidein_last_start=0 glidein_idle_since=0
+glidein_asked_at=0 glidein_idle_since=0
 
 # HTCondor's starter runs this hook before it fetches a job's input, and waits for it.
 # A status from 300 up hands the job back to its queue; a lower one would put it on hold.
@@ -44,6 +44,7 @@ answer_starters() {
     meets_terms "$request.ad" && answer=yes && admit "${request#*/}" "$request.ad" "$(<"$request.machine")"
     echo $answer 1<>"$request.answer"
     rm -f "$request".*
+    glidein_asked_at=$glidein_age
   done
 }
 
@@ -57,7 +58,7 @@ admit() {
   rm -f "ended/history.$job" # Of an earlier try that was handed back.
   cp "$3" machine.ad
   count_time
-  ((glidein_jobs += 1, glidein_used_cpus += cpus, glidein_last_start = glidein_age))
+  ((glidein_jobs += 1, glidein_used_cpus += cpus))
   glidein_began[$1]=$glidein_age glidein_cpus_of[$1]=$cpus glidein_job_of[$1]=$job glidein_slot_of[$1]=${slot%%@*}
 }
 
