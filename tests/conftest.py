@@ -20,6 +20,7 @@ GRID_IS_DOWN = "the grid tests were skipped; to run them, as root: testbed/grid 
 SLOW = (
     "tests/backends/lsf/",
     "tests/bench/",
+    "tests/demand/test_pool_over_time.py",
     "tests/engine/test_simulate.py",
     "test_histories_keep_the_promises",
     "test_the_plan_in_force_is_the_full_plan",

@@ -37,7 +37,7 @@ _STANDARD = {
 # Half of a slot's ad tells of one pilot's present moment, and nothing of the next pilot.
 _OF_THE_MOMENT = re.compile(
     r"Child|Monitor|Recent|Updates|Daemon|Job|Entered|Authenticat|ExpectedMachine|TotalTime|Last|Clock|Address"
-    rf"|My(Address|Current)|Start$|Startd|Requirements$|Within|Assigned|Available|{slot.WORK}$",
+    r"|My(Address|Current)|Start$|Startd|Requirements$|Within|Assigned|Available|GLIDEIN_(Work|Paused|Min)",
     re.IGNORECASE,
 )
 

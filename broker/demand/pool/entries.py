@@ -1,21 +1,14 @@
-"""For one client, the slot that each entry's pilots offer, and how many more the entry would take."""
+"""For one client, the slot that each entry's pilots offer."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from math import inf
 
 from broker.config.effective import Config, SubEntry
 from broker.config.tables import PilotSettings
 from broker.demand.pool import slot
 from broker.demand.pool.messages import Offer
-from broker.demand.pool.packing import Supply
-from broker.demand.pool.pilots import AtEntry
-from broker.demand.protocol import Room
-from broker.model.pilots import Place
 from broker.model.slots import SeenSlot, Shape
 from broker.model.text import digest
-
-_MANY = 10**9
 
 
 def sub_entries(config: Config, client: str, entry: str) -> list[tuple[SubEntry, PilotSettings]]:
@@ -72,47 +65,3 @@ def common_to_sub_entries(
     if len({slot.shape_of(pilot) for _, pilot in sub_entries(config, client, offer.entry)}) == 1:
         return list(seen)
     return [replace(each, shape=Shape(*map(min, each.shape, offer.shape))) for each in seen]
-
-
-def supply(
-    config: Config, client: str, offer: Offer, room: Room, pilots: AtEntry, lead_time: float, patience: float
-) -> Supply:
-    """`patience` is how long jobs wait for this entry before they go to another."""
-    queued = len(pilots.waits) + pilots.in_doubt
-    at_once = queued + room.now
-    # Each pilot that starts makes room under `max_idle` for another.
-    rounds = max(patience / max(lead_time, *pilots.waits, config.broker.interval), 1)
-    in_time = min(queued + room.in_all, int(min(at_once * rounds, _MANY)) if at_once else 0)
-    limit = room.limit_in_all if in_time == queued + room.in_all else room.limit
-    places = (
-        Place(backend, offer.entry, sub.name, client)
-        for sub, _ in sub_entries(config, client, offer.entry)
-        for backend in sub.backends
-    )
-    shape = offer.shape
-    return Supply(
-        room=at_once,
-        queued=queued,
-        overdue=sum(wait > patience for wait in pilots.waits),
-        started=pilots.started,
-        is_open=not room.closed,
-        later=max(in_time - at_once, 0),
-        rank=(
-            -config.entries[offer.entry].priority,
-            float(room.price),
-            shape.gpus,
-            shape.memory / shape.cpus,
-        ),
-        limited_in=limit.scope,
-        scopes=frozenset.intersection(*(frozenset(config.scopes_of(place)) for place in places)),
-    )
-
-
-def patience(config: Config, entry: str, overflow_after: float | None) -> float:
-    waits = (overflow_after, config.upkeep_of(entry).stall_after, inf)
-    return next(wait for wait in waits if wait is not None)
-
-
-def awaited(supply: Supply) -> Supply:
-    """While its back end may answer soon, equal entries take its jobs and worse ones do not."""
-    return supply._replace(is_open=True, later=_MANY)

@@ -4,9 +4,11 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Se
 from functools import partial
 
 from broker.demand.pool import entries, learning
+from broker.demand.pool.forecast import Forecast
 from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, Outlook, PoolDemand, PoolState
+from broker.demand.pool.overflow import Overflow
 from broker.demand.pool.packing import PilotId
-from broker.demand.pool.pilots import Followed, News, PoolPilots
+from broker.demand.pool.pilots import News, PoolPilots
 from broker.demand.pool.turns import Turns
 from broker.demand.pool.waiting import WaitingJobs
 from broker.demand.protocol import Room, View
@@ -16,7 +18,9 @@ from broker.model.slots import Learnt
 
 Match = Callable[[Sequence[JobGroup], Sequence[FreeSlot], Sequence[Outlook]], Awaitable[PoolDemand]]
 
-_AWAITED_INTERVALS = 10  # For which an entry that cannot be listed keeps its jobs from worse entries.
+# Shares of an entry's lead time: the longer a pilot takes to replace, the longer it is kept through a lull.
+_LINGER = 1 / 8  # An idle glidein.
+_GRACE = 1 / 4  # A queued pilot.
 
 
 class PoolHistory:
@@ -24,11 +28,10 @@ class PoolHistory:
         self.pilots = PoolPilots(client)
         self._source = source
         self._client = client
-        self._overflow_after = overflow_after
+        self._overflow = Overflow(client, overflow_after)
         self._waiting = WaitingJobs()
         self._turns = Turns(self.pilots)
         self._learnt: dict[str, Learnt] = {}
-        self._unlisted_since: dict[str, float] = {}
 
     async def read(
         self, view: View, offers: Sequence[Offer], state: PoolState, groups: Sequence[JobGroup], match: Match
@@ -43,8 +46,10 @@ class PoolHistory:
             # At a closed entry, operators may have sent the pilot away.
             if (entry := empty.place.entry) in rooms and not rooms[entry].closed:
                 self._waiting.left_empty(empty, config.upkeep_of(entry).backoff, now)
-        outlooks = {offer.entry: self._outlook(view, offer, rooms[offer.entry]) for offer in offers}
-        groups = list(self._waiting.weighed(groups, self._lead_time, now))
+        lead_times = {entry: learnt.lead_time for entry, learnt in self._learnt.items()}
+        forecast = Forecast(self.pilots.turnover.rate, lead_times, config.broker.interval)
+        outlooks = {each.entry: self._outlook(view, each, rooms[each.entry], forecast) for each in offers}
+        groups = list(self._waiting.weighed(groups, forecast, now))
         wanted = await match(groups, self._free_slots(state.free), list(outlooks.values()))
         self._waiting.packed(groups, wanted.groups)
         self._turns.update(list(self._waiting.by_key.values()), outlooks, rooms, config, now)
@@ -75,7 +80,7 @@ class PoolHistory:
             )
             for entry in names
         }
-        news = self.pilots.update(view, state.joined, {entry: self._horizon(view, entry) for entry in learnt})
+        news = self.pilots.update(view, state.joined)
         for pilot in news.joined:
             if (entry := pilot.place.entry) in learnt:
                 learnt[entry] = learning.with_lead_time(learnt[entry], max(now - pilot.ref.submitted, 0))
@@ -86,33 +91,20 @@ class PoolHistory:
                     learnt[entry] = learning.with_slot(learnt[entry], seen, new.ref.submitted, now)
         return news
 
-    def _lead_time(self, entry: str) -> float:
-        return self._learnt[entry].lead_time if entry in self._learnt else 0
-
-    def _horizon(self, view: View, entry: str) -> float:
-        """How far ahead it pays to look: until a new pilot could come, or an idle one would leave anyway."""
-        pilots = (pilot for _, pilot in entries.sub_entries(view.config, self._client, entry))
-        timeouts = (pilot.glidein.idle_timeout for pilot in pilots if pilot.glidein)
-        return max(min([self._lead_time(entry), *timeouts]), view.config.broker.interval)
-
-    def _outlook(self, view: View, offer: Offer, room: Room) -> Outlook:
+    def _outlook(self, view: View, offer: Offer, room: Room, forecast: Forecast) -> Outlook:
         now, config, client, entry = view.now, view.config, self._client, offer.entry
         learnt, pilots = self._learnt[entry], self.pilots.by_entry[entry]
-        patience = entries.patience(config, entry, self._overflow_after)
-        supply = entries.supply(config, client, offer, room, pilots, learnt.lead_time, patience)
-        if not room.closed or room.closed.code != "unlisted":
-            self._unlisted_since.pop(entry, None)
-        elif now - self._unlisted_since.setdefault(entry, now) < _AWAITED_INTERVALS * config.broker.interval:
-            supply = entries.awaited(supply)
         is_fresh = any(now - each.at < config.upkeep_of(entry).backoff.ceiling for each in learnt.slots)
         reports = all(pilot.glidein for _, pilot in entries.sub_entries(config, client, entry))
         return Outlook(
             offer,
-            supply,
+            self._overflow.supply(view, offer, room, pilots, learnt.lead_time),
             entries.common_to_sub_entries(config, client, offer, learnt.slots),
             worth_a_look=not is_fresh and (reports or bool(learnt.slots)),
             starting=pilots.starting,
-            soon_free=self.pilots.soon_free(entry, now + learnt.lead_time) if learnt.lead_time else {},
+            soon_free=forecast.soon_free(
+                entry, (each.in_pool for each in pilots.joined if each.in_pool), now
+            ),
         )
 
     def _free_slots(self, slots: Sequence[FreeSlot]) -> list[FreeSlot]:
@@ -130,11 +122,13 @@ class PoolHistory:
     def _dismissed(
         self, view: View, outlooks: Mapping[str, Outlook], needed: frozenset[PilotId]
     ) -> Iterator[PilotId]:
-        def wanted_elsewhere(entry: str, pilot: Followed) -> bool:
-            return view.is_wanted_by_others(self._source, entry, self._client, pilot.id)
+        def is_needed(entry: str, pilot: PilotId) -> bool:
+            return pilot in needed or view.is_wanted_by_others(self._source, entry, self._client, pilot)
 
         for entry in outlooks:
-            yield from self.pilots.dismiss(entry, needed, partial(wanted_elsewhere, entry), view)
+            # It takes about an interval to see that a pilot is idle, and to tell it.
+            linger = self._learnt[entry].lead_time * _LINGER - view.config.broker.interval
+            yield from self.pilots.dismiss(entry, partial(is_needed, entry), linger, view.now)
 
     def _requests(
         self, view: View, outlooks: Mapping[str, Outlook], wanted: Mapping[str, int]
@@ -147,6 +141,5 @@ class PoolHistory:
             if idle or lagging or supply.queued:
                 # Without `total`, a pilot that starts before the next reading would be replaced.
                 total = idle + supply.started + min(supply.overdue, idle)
-                # A place in a long queue is worth keeping through a short lull; in a short one it is not.
-                grace = round(max(self._lead_time(entry) / 4, view.config.broker.interval), 1)
+                grace = round(max(self._learnt[entry].lead_time * _GRACE, view.config.broker.interval), 1)
                 yield Request(self._source, entry, self._client, entry, idle + lagging, total, grace=grace)

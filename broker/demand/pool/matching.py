@@ -86,7 +86,7 @@ class _Entry:
     def slots_to_come(self) -> Iterator[Slots]:
         site = self.site
         if self.outlook.starting:
-            yield Slots(site.kind, site.shape, self.outlook.starting, site.entry)
+            yield Slots(site.kind, site.shape, self.outlook.starting, site.entry, None, Availability.STARTING)
         for shape, number in self.outlook.soon_free.items():
             yield Slots(site.kind, shape, number, site.entry, None, Availability.SOON_FREE)
 
@@ -96,7 +96,7 @@ def _jobs(group: JobGroup, needs: Mapping[int, Shape], fits: Mapping[Site, Shape
     number = group.number if group.counted is None or not fits else min(group.number, group.counted)
     has_choice = any(s.supply.is_open and s.supply.room and s.entry not in group.avoids for s in fits)
     needs = {**needs, **{site.kind: need for site, need in fits.items()}}
-    return Jobs(number, needs, group.avoids if has_choice else frozenset(), group.can_wait)
+    return Jobs(number, needs, group.avoids if has_choice else frozenset(), group.can_wait, group.followers)
 
 
 def _trial(job: ClassAd, entries: Sequence[_Entry]) -> Jobs:

@@ -45,10 +45,6 @@ class JoinedPilot(NamedTuple):
     retires: float
     work: Work | None
 
-    @property
-    def free_cpus(self) -> int:
-        return self.shape.cpus - sum(payload.cpus for payload in self.payloads)
-
 
 class PoolState(NamedTuple):
     """The result of querying the collector."""
@@ -68,7 +64,8 @@ class JobGroup(NamedTuple):
     # Set by the source, from how these jobs have fared.
     counted: int | None = None  # The most of them that may ask for pilots.
     avoids: frozenset[str] = frozenset()
-    can_wait: bool = True
+    can_wait: bool = True  # For slots that are still busy.
+    followers: int = 0  # They can follow the others on the same slots.
 
 
 class GroupResult(NamedTuple):

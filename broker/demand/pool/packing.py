@@ -19,10 +19,12 @@ class Jobs(NamedTuple):
     needs: Mapping[int, Shape]  # What one job takes of each kind of slot that it matches.
     avoids: frozenset[str] = frozenset()  # Entries whose slots and pilots are no use to them.
     can_wait: bool = True  # For slots that are still busy.
+    followers: int = 0  # So many take free slots, but ask for no pilot.
 
 
 class Availability(Enum):
-    FREE = auto()  # Or its pilot runs, and is about to join the pool.
+    FREE = auto()
+    STARTING = auto()  # Its pilot runs, and is about to join the pool.
     SOON_FREE = auto()  # Its payload should end before a new pilot could start.
     REQUESTED = auto()
 
@@ -123,7 +125,7 @@ def _first_fit(
     for index in sorted(range(len(jobs)), key=order):
         group, placement = jobs[index], packing.placements[index]
         left, spaces = _fill(group.number, group, spaces, placement)
-        if not left:
+        if (left := left - (group.followers if choices[index] else 0)) <= 0:
             continue
         chosen = _split(left, choices[index], packing.pilots, queued_first)
         packing.pilots.update({site.entry: count for site, count in chosen.items()})

@@ -1,17 +1,16 @@
 """Follows one client's live pilots from one reading of their pool to the next."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from broker.demand.pool.forecast import Turnover
 from broker.demand.pool.messages import JoinedPilot
 from broker.demand.pool.packing import PilotId
 from broker.demand.protocol import View
 from broker.model.pilots import Outcome, PilotRef, Place, State
 from broker.model.records import Pilot
-from broker.model.slots import Shape
 
 JOINS_WITHIN = 600.0  # Seconds for which a running pilot counts as free room before it joins the pool.
 
@@ -26,7 +25,6 @@ class Followed:
     has_joined: bool = False  # Now or earlier.
     is_learnt: bool = False  # Its slot has been read in full.
     payloads: int = 0  # All that it was seen to start.
-    recent_ends: float = 0  # Of payloads, within about the entry's lead time.
     spare_since: float | None = None
     dismissed: bool = False
 
@@ -65,24 +63,19 @@ class PoolPilots:
         self.live: dict[PilotId, Followed] = {}
         self.by_entry: dict[str, AtEntry] = defaultdict(AtEntry)
         self.payloads = 0  # All that were seen to start.
+        self.turnover = Turnover()
         self._client = client
-        self._recent_cpus: dict[str, float] = defaultdict(float)  # By entry: of payloads that started lately.
         self._read_at: float | None = None
 
     def unlearnt(self, view: View) -> list[PilotId]:
         found = ((place.backend, ref.job_id) for place, _, ref in self._listed(view))
         return [key for key in found if key not in self.live or not self.live[key].is_learnt]
 
-    def update(
-        self, view: View, joined: Mapping[PilotId, JoinedPilot], horizons: Mapping[str, float]
-    ) -> News:
-        """`horizons` says, by entry, for how many seconds a payload's start or end counts as recent."""
+    def update(self, view: View, joined: Mapping[PilotId, JoinedPilot]) -> News:
         now, news, before = view.now, News(), self.live
         news.empty += filter(None, map(self._ended_empty, view.newly_ended(self._client)))
-        elapsed = max(now - (self._read_at or now), 0)
-        fading = defaultdict(float, {entry: math.exp(-elapsed / span) for entry, span in horizons.items()})
-        for entry in self._recent_cpus:
-            self._recent_cpus[entry] *= fading[entry]
+        running = sum(len(pilot.in_pool.payloads) for pilot in before.values() if pilot.in_pool)
+        self.turnover.ran(running * max(now - (self._read_at or now), 0))
         self.live, self.by_entry = {}, defaultdict(AtEntry)
         for place, state, ref in self._listed(view):
             key, at_entry = (place.backend, ref.job_id), self.by_entry[place.entry]
@@ -91,7 +84,6 @@ class PoolPilots:
                 continue
             pilot = before[key] if key in before and before[key].ref == ref else Followed(key, ref, place)
             self.live[key], pilot.place = pilot, place
-            pilot.recent_ends *= fading[place.entry]
             if pilot.started is None and (state is State.RUNNING or key in joined):
                 pilot.started = now
             self._observe(pilot, joined.get(key), news)
@@ -118,9 +110,7 @@ class PoolPilots:
             news.joined += [pilot] * (not pilot.has_joined)
             news.first_payload += [pilot] * bool(new and not pilot.payloads)
             self.payloads += new
-            cpus_each = (shown.shape.cpus - shown.free_cpus) / running if running else 1
-            self._recent_cpus[pilot.place.entry] += new * cpus_each
-            pilot.recent_ends += max(new + ran - running, 0)
+            self.turnover.ended(max(new + ran - running, 0))
         pilot.has_joined, pilot.payloads = True, pilot.payloads + new
 
     def _ended_empty(self, ended: Pilot) -> EmptyPilot | None:
@@ -134,35 +124,17 @@ class PoolPilots:
             return _empty(pilot, measured) if pilot.in_pool and not pilot.payloads else None
         return EmptyPilot(ended.place, ended.submitted, ended.started or ended.since, measured)
 
-    def soon_free(self, entry: str, until: float) -> dict[Shape, int]:
-        """Payloads are expected to go on ending as they lately did, on pilots that take jobs `until` then."""
-        pilots = [(p, p.in_pool) for p in self.by_entry[entry].joined if p.in_pool]
-        busy = [(pilot, shown) for pilot, shown in pilots if shown.payloads and shown.retires > until]
-        ends: dict[Shape, float] = defaultdict(float)
-        for pilot, shown in busy:
-            ends[min(shown.payloads)] += pilot.recent_ends
-        return {shape: int(number) for shape, number in ends.items() if number >= 1}
-
     def dismiss(
-        self, entry: str, needed: Container[PilotId], wanted_elsewhere: Callable[[Followed], bool], view: View
+        self, entry: str, is_needed: Callable[[PilotId], bool], linger: float, now: float
     ) -> list[PilotId]:
-        """Idle pilots that no waiting job fits in, beyond those that new jobs are likely to fill."""
-        now, likely, idle = view.now, self._recent_cpus[entry], []
-        for pilot in self.by_entry[entry].joined:
+        """The glideins that have been idle and of no use for `linger`."""
+        joined = self.by_entry[entry].joined
+        for pilot in joined:
             shown = pilot.in_pool
-            assert shown
-            if shown.payloads or pilot.id in needed or not shown.work or wanted_elsewhere(pilot):
-                pilot.spare_since, pilot.dismissed = None, False
-                likely -= shown.free_cpus * (shown.retires > now)
-            else:
-                pilot.spare_since = pilot.spare_since or now
-                idle.append((pilot, shown.shape.cpus))
-        # Those that have longest to live are kept.
-        for pilot, cpus in sorted(idle, key=lambda each: (each[0].dismissed, -each[0].ref.submitted)):
-            # One reading may fall between a job's match and its start, or between two steps of a workflow.
-            pilot.dismissed = likely < 1 and now - (pilot.spare_since or now) >= view.config.broker.interval
-            likely -= cpus
-        return [pilot.id for pilot, _ in idle if pilot.dismissed]
+            is_spare = shown and shown.work and not shown.payloads and not is_needed(pilot.id)
+            pilot.spare_since = (pilot.spare_since or now) if is_spare else None
+            pilot.dismissed = pilot.spare_since is not None and now - pilot.spare_since >= linger
+        return [pilot.id for pilot in joined if pilot.dismissed]
 
 
 def _empty(pilot: Followed, measured: bool) -> EmptyPilot:

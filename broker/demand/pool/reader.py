@@ -33,7 +33,7 @@ class Reader:
         """`unseen` are the pilots whose slots are wanted in full."""
         collector = Collector(self._collector)
         schedds = collector.query(AdType.Schedd, projection=["Name", "MyAddress", "CondorVersion"])
-        projection = ["Name", "DynamicSlot", "Activity", *ads.RESOURCES, *_TAGS]
+        projection = ["Name", "DynamicSlot", "Activity", slot.WORK, *ads.RESOURCES, *_TAGS]
         others = collector.query(AdType.Startd, f"!({_MAY_HAVE_ROOM})", projection)
         busy = defaultdict(list)
         for ad in others:
@@ -88,7 +88,9 @@ def _joined(slots: Sequence[ClassAd]) -> JoinedPilot:
         shape = Shape(*map(sum, zip(*map(ads.shape_of, slots), strict=True)))
     payloads = [ads.shape_of(ad) for ad in slots if ad.get("Activity") != "Idle"]
     retires = ads.number(first, "GLIDEIN_ToRetire") or slot.NEVER
-    return JoinedPilot(shape, payloads, retires, parse_work(str(first.get(slot.WORK, ""))))
+    # On a claim that is reused, only the dynamic slot's ad is sent anew.
+    reports = filter(None, (parse_work(str(ad.get(slot.WORK, ""))) for ad in slots))
+    return JoinedPilot(shape, payloads, retires, max(reports, key=lambda work: work.age, default=None))
 
 
 def _room(ad: ClassAd, busy: Iterable[Shape]) -> Shape:

@@ -29,6 +29,7 @@ FINISHES_IN_TIME = f"time() + ({RUN_TIME}) <= GLIDEIN_ToDie"
 _DETECTED = re.compile(
     r"Machine|Name|Arch|Microarch|OpSys\w*|Utsname\w*|Kernel\w*|Condor(Version|Platform)|CPU(Family|ModelNumber)"
     r"|has_(avx|sse|ssse)\w*|Has(Container|Singularity|Docker|DockerURL|SIF|SandboxImage|Java|UserNamespaces)"
+    r"|CpuCacheSize|Has(Sshd|VM|RotationalScratch)"
     r"|HasFileTransferPluginMethods|(Singularity|Docker|Java)Version|AvailableGPUs|GPUs_\w+",
     re.IGNORECASE,
 )

@@ -1,17 +1,20 @@
 """Makes room for a large job that smaller ones keep passing, where a limit allows no pilot for it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
 
 from broker.config.effective import Config
 from broker.demand.pool.messages import JoinedPilot, Outlook
-from broker.demand.pool.packing import PilotId
+from broker.demand.pool.packing import PilotId, Supply
 from broker.demand.pool.pilots import Followed, PoolPilots
-from broker.demand.pool.waiting import Waiting
+from broker.demand.pool.waiting import Waiting, longest_wait
 from broker.demand.protocol import Room
-from broker.model.decisions import Reason
 from broker.model.orders import Order
 from broker.model.slots import Shape
+
+_ONE_PILOT_IN = 10  # At most so many drain for a turn.
+_MOST_JOBS_EACH = 10  # Then the smaller jobs get the pilot back.
 
 
 @dataclass
@@ -22,10 +25,14 @@ class Turn:
     orders: Mapping[PilotId, Order]
     text: str
     scope: str | None = None  # Where pilots are retired. The room that they leave is for `entry` alone.
+    owed: int = field(init=False)  # Of the jobs that waited when it began, those that have yet to start.
+
+    def __post_init__(self) -> None:
+        self.owed = min(self.jobs.number, _MOST_JOBS_EACH * len(self.orders))
 
 
 class Turns:
-    """One job at a time, since the cores that are kept for it stand idle meanwhile."""
+    """One group of jobs at a time, since the cores that are kept for it stand idle meanwhile."""
 
     def __init__(self, pilots: PoolPilots) -> None:
         self.current: Turn | None = None
@@ -42,21 +49,30 @@ class Turns:
     ) -> None:
         self._not_before = {job: time for job, time in self._not_before.items() if time > now}
         if turn := self.current:
-            supply = outlooks[turn.entry].supply if turn.entry in turn.jobs.needs else None
-            waits = any(jobs is turn.jobs for jobs in waiting) and turn.jobs.unmoved_since <= turn.began
-            if not waits or not supply or (turn.scope and (supply.queued or supply.started)):
-                self.current = None
-            elif self._pilots.live.keys().isdisjoint(turn.orders) and not (turn.scope and supply.room):
-                self._not_before[turn.jobs.firsts[0]] = now + config.upkeep_of(turn.entry).backoff.ceiling
+            if any(jobs is turn.jobs for jobs in waiting) and turn.entry in turn.jobs.needs:
+                self._follow(turn, outlooks[turn.entry].supply, config, now)
+            else:
                 self.current = None
             return
         for jobs in sorted(waiting, key=lambda jobs: jobs.unmoved_since):
             if self._is_passed_over(jobs, outlooks):
-                self.current = self._keep_pilot(jobs, rooms, now) or self._retire(
+                self.current = self._keep_pilots(jobs, rooms, now) or self._retire(
                     jobs, outlooks, rooms, config, now
                 )
                 if self.current:
                     return
+
+    def _follow(self, turn: Turn, supply: Supply, config: Config, now: float) -> None:
+        """Ends the turn once it has served its jobs, or can no longer."""
+        has_moved = turn.jobs.unmoved_since > turn.began
+        turn.owed -= turn.jobs.unmoved_since == now
+        if not turn.owed or (turn.scope and (has_moved or supply.queued or supply.started)):
+            self.current = None
+        elif self._pilots.live.keys().isdisjoint(turn.orders) and not (turn.scope and supply.room):
+            self.current = None
+            if not has_moved:
+                wait = longest_wait(config.upkeep_of(turn.entry).backoff)
+                self._not_before[turn.jobs.firsts[0]] = now + wait
 
     def _is_passed_over(self, jobs: Waiting, outlooks: Mapping[str, Outlook]) -> bool:
         """No slot or pilot is in sight for it, and a pilot's worth of other jobs has started meanwhile."""
@@ -64,26 +80,28 @@ class Turns:
             return False
         own = [outlooks[entry] for entry in jobs.needs]
         passed = self._pilots.payloads - jobs.payloads_before
-        return not any(each.supply.room for each in own) and passed >= min(e.offer.shape.cpus for e in own)
+        return not any(each.supply.room or each.starting for each in own) and passed >= min(
+            e.offer.shape.cpus for e in own
+        )
 
     def _accepting(self, now: float) -> list[tuple[Followed, JoinedPilot]]:
         """The pilots that take jobs, those with the fewest payloads first."""
         found = ((p, p.in_pool) for p in self._pilots.live.values() if p.in_pool and p.in_pool.work)
         return sorted((each for each in found if each[1].retires > now), key=lambda e: len(e[1].payloads))
 
-    def _keep_pilot(self, jobs: Waiting, rooms: Mapping[str, Room], now: float) -> Turn | None:
-        """A pilot that is large enough takes no smaller job until this one has started."""
-        for pilot, shown in self._accepting(now):
-            entry = pilot.place.entry
-            if (need := jobs.needs.get(entry)) and shown.shape.holds(need):
-                if all(payload.holds(need._replace(disk=0)) for payload in shown.payloads):
-                    continue  # Any slot that ends there would do, so the pool prefers the others.
-                order = Order(min_cpus=need.cpus, min_memory=need.memory, min_gpus=need.gpus)
-                remedy = f"pilot {pilot.ref.job_id} takes no smaller job until then"
-                return Turn(
-                    jobs, now, entry, {pilot.id: order}, _text(jobs, need, rooms[entry].limit, remedy)
-                )
-        return None
+    def _keep_pilots(self, jobs: Waiting, rooms: Mapping[str, Room], now: float) -> Turn | None:
+        """Pilots that are large enough take no smaller job meanwhile."""
+        accepting, kept = self._accepting(now), []
+        for pilot, shown in accepting:
+            need = jobs.needs.get(pilot.place.entry)
+            # Where any slot that comes free would do, it is the pool that prefers the other jobs.
+            if need and shown.shape.holds(need) and not all(_covers(each, need) for each in shown.payloads):
+                kept.append((pilot, need))
+        if not (kept := kept[: max(min(jobs.number, len(accepting) // _ONE_PILOT_IN), 1)]):
+            return None
+        orders = {p.id: Order(min_cpus=n.cpus, min_memory=n.memory, min_gpus=n.gpus) for p, n in kept}
+        entry = kept[0][0].place.entry
+        return Turn(jobs, now, entry, orders, _text(jobs, entry, rooms, orders, "closed to smaller jobs"))
 
     def _retire(
         self,
@@ -104,16 +122,20 @@ class Turns:
                     orders[pilot.id] = Order(retire_at=now)
                     lacking -= shown.shape.cpus
             if orders and lacking <= 0:
-                remedy = f"pilots retire to make room: {', '.join(job_id for _, job_id in orders)}"
-                return Turn(
-                    jobs, now, entry, orders, _text(jobs, jobs.needs[entry], limit, remedy), limit.scope
-                )
+                text = _text(jobs, entry, rooms, orders, "retiring to make room")
+                return Turn(jobs, now, entry, orders, text, limit.scope)
         return None
 
 
-def _text(jobs: Waiting, need: Shape, limit: Reason, remedy: str) -> str:
-    resources = need.describe([0, 1, 3] if need.gpus else [0, 1])
+def _covers(payload: Shape, need: Shape) -> bool:
+    return payload.holds(need._replace(disk=0)) > 0
+
+
+def _text(jobs: Waiting, entry: str, rooms: Mapping[str, Room], pilots: Collection[PilotId], how: str) -> str:
+    need, limit = jobs.needs[entry], rooms[entry].limit
+    named = ", ".join(job_id for _, job_id in islice(pilots, 3)) + ", ..." * (len(pilots) > 3)
     return (
-        f"job {jobs.firsts[0]} waits for {resources} in one pilot, while smaller jobs pass it and "
-        f"{limit.scope} admits no more pilots ({limit.code}); {remedy}"
+        f"job {jobs.firsts[0]} waits for {need.describe([0, 1, 3] if need.gpus else [0, 1])} in one pilot. "
+        f"Other jobs have passed it, and {limit.code} of {limit.scope} admits no new pilot, "
+        f"so {f'pilots {named} are' if len(pilots) > 1 else f'pilot {named} is'} {how}"
     )

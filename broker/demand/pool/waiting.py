@@ -1,18 +1,23 @@
 """Follows groups of idle jobs over time, and slows those whose pilots leave without starting them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from broker.config.tables import BackoffSettings
+from broker.demand.pool.forecast import Forecast
 from broker.demand.pool.messages import GroupResult, JobGroup
 from broker.demand.pool.pilots import EmptyPilot, Followed
 from broker.model.slots import Shape
 from broker.model.units import format_time
 from broker.policy.backoff import wait_after
 
-_FIRST_STRIKES = 2  # An empty pilot costs more than a refusal, so its waits begin at 4 times `first`.
+_LONGER = 4  # Times a sub-entry's back-off, since an empty pilot costs more than a refusal.
 _MOST_NOTICES = 20
+
+
+def longest_wait(settings: BackoffSettings) -> float:
+    return _LONGER * settings.ceiling
 
 
 @dataclass
@@ -77,15 +82,15 @@ class WaitingJobs:
             moving = jobs.unmoved_since > pilot.started
             if jobs.since > pilot.started or (moving and not pilot.measured):
                 continue
-            if pilot.dismissed and entry in jobs.needs:  # They had other slots.
+            if pilot.dismissed and (moving or jobs.has_slot):  # They had other slots.
                 continue
             jobs.avoided_until[entry] = now + settings.ceiling
             if moving and jobs.needs.keys() - jobs.avoids(now):  # The fault may be this entry's alone.
                 continue
             last = jobs.slowdown
             if last is None or pilot.submitted >= last.since:  # Pilots that were sent together count once.
-                strikes = last.strikes + 1 if last else _FIRST_STRIKES
-                until = now + wait_after(strikes, settings)
+                strikes = last.strikes + 1 if last else 0
+                until = now + _LONGER * wait_after(strikes, settings)
                 jobs.slowdown = Slowdown(entry, now, until, strikes, pilot.measured)
 
     def got_payload(self, pilot: Followed) -> None:
@@ -101,18 +106,19 @@ class WaitingJobs:
     def _that_asked(self, entry: str, submitted: float) -> list[Waiting]:
         return [jobs for jobs in self.by_key.values() if jobs.asked_until.get(entry, 0) >= submitted]
 
-    def weighed(
-        self, groups: Iterable[JobGroup], lead_time: Callable[[str], float], now: float
-    ) -> Iterator[JobGroup]:
+    def weighed(self, groups: Iterable[JobGroup], forecast: Forecast, now: float) -> Iterator[JobGroup]:
         """The groups, each with what its history allows it."""
         left = {key: jobs.counted(now) for key, jobs in self.by_key.items()}
         for group in groups:
             jobs, counted = self.by_key[group.key], left[group.key]
             if counted is not None:
                 left[group.key] = max(counted - group.number, 0)
-            # Once a new pilot could have come, waiting for a busy slot has proved to be a mistake.
-            can_wait = now - jobs.unmoved_since <= min(map(lead_time, jobs.needs), default=0)
-            yield group._replace(counted=counted, avoids=jobs.avoids(now), can_wait=can_wait)
+            # If none has started within the horizon, the forecast was wrong about these jobs.
+            can_wait = now - jobs.unmoved_since <= forecast.horizon(jobs.needs)
+            followers = forecast.followers(group.number) if can_wait and counted is None else 0
+            yield group._replace(
+                counted=counted, avoids=jobs.avoids(now), can_wait=can_wait, followers=followers
+            )
 
     def packed(self, groups: Iterable[JobGroup], results: Iterable[GroupResult]) -> None:
         for jobs in self.by_key.values():
@@ -134,7 +140,7 @@ class WaitingJobs:
             )
             text = (
                 f"{jobs.number} idle job{'s' * (jobs.number != 1)}, such as {jobs.firsts[0]}, did not start "
-                f"on pilots at {slowdown.entry}, so {pace}. No clause of their requirements fails there; "
-                "`condor_q -better-analyze` shows a concurrency limit or another cause"
+                f"on pilots at {slowdown.entry}, so {pace}. No clause of their requirements is known to "
+                "fail there: look for a concurrency limit, a quota or a firewall"
             )
             yield slowdown.entry, text
