@@ -83,6 +83,16 @@ def test_jobs_wait_for_slots_that_are_about_to_be_free_unless_that_has_failed():
     assert pack([Jobs(8, {0: SMALL}, can_wait=False)], soon, site).pilots == {"a": 2}
 
 
+def test_jobs_that_can_follow_others_keep_idle_pilots_but_crowd_nobody_out():
+    jobs, sites = (
+        [Jobs(9, {0: Shape(4, 1, 0, 0)}, followers=8), Jobs(4, {0: SMALL})],
+        [Site("a", 0, FOUR_CORES, WIDE)],
+    )
+    idle = [Slots(0, FOUR_CORES, 1, "a", ("site", job_id)) for job_id in "123"]
+    pilots, (large, small) = pack(jobs, idle, sites)
+    assert (pilots, len(large.pilots), len(small.pilots)) == ({}, 2, 1)
+
+
 def test_free_slots_of_a_matching_kind_come_first():
     assert pilots(8, spaces=[Slots(0, Shape(2, 8000, 1, 0), 2)], a=WIDE) == {"a": 1}
     assert pilots(8, spaces=[Slots(1, FOUR_CORES, 2)], a=WIDE) == {"a": 2}

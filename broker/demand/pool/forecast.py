@@ -7,7 +7,8 @@ from broker.demand.pool.messages import JoinedPilot
 from broker.model.slots import Shape
 
 _REMEMBERED_ENDS = 20
-_MOST_INTERVALS = 10
+# How much longer than for a new pilot a job may wait. More gains little efficiency for much waiting.
+_EXTRA_LEAD_TIMES, _MOST_INTERVALS = 2, 10
 
 
 class Turnover:
@@ -38,7 +39,7 @@ class Forecast:
         self._rate = rate
         self._lead_times = lead_times
         shortest = min(filter(None, lead_times.values()), default=0)
-        self._extra_wait = min(shortest, _MOST_INTERVALS * interval)
+        self._extra_wait = min(_EXTRA_LEAD_TIMES * shortest, _MOST_INTERVALS * interval)
         self._jobs_per_slot = 1 + rate * self._extra_wait
 
     def horizon(self, entries: Iterable[str]) -> float:

@@ -117,6 +117,7 @@ def _first_fit(
     packing = Packing(Counter(), [Placement() for _ in jobs])
     sites = sorted(sites, key=lambda site: (site.supply.rank, -site.supply.overdue, site.entry))
     choices = [_jobs_per_pilot(group, sites) for group in jobs]
+    followers = [group.followers if own else 0 for group, own in zip(jobs, choices, strict=True)]
 
     def order(index: int) -> tuple[int, ...]:
         largest = max(jobs[index].needs.values(), default=Shape(0, 0, 0, 0))
@@ -124,14 +125,17 @@ def _first_fit(
 
     for index in sorted(range(len(jobs)), key=order):
         group, placement = jobs[index], packing.placements[index]
-        left, spaces = _fill(group.number, group, spaces, placement)
-        if (left := left - (group.followers if choices[index] else 0)) <= 0:
+        left, spaces = _fill(group.number - followers[index], group, spaces, placement)
+        if not left:
             continue
         chosen = _split(left, choices[index], packing.pilots, queued_first)
         packing.pilots.update({site.entry: count for site, count in chosen.items()})
         new = [Slots(s.kind, s.shape, n, s.entry, None, Availability.REQUESTED) for s, n in chosen.items()]
         placement.unplaced, rests = _fill(left, group, new, placement)
         spaces = [*spaces, *rests]
+    # Last, or they would crowd others out into new pilots. They keep an idle pilot from being sent away.
+    for count, group, placement in zip(followers, jobs, packing.placements, strict=True):
+        spaces = _fill(count, group, spaces, placement)[1] if count else spaces
     return packing
 
 
