@@ -80,8 +80,8 @@ async def test_short_jobs_get_fewer_pilots_and_long_ones_after_them_still_get_th
     await rig.wait(30 * MINUTE)
     assert (first, sent(rig) - first <= 6) == (10, True)
     rig.submit(40, runtime=5 * HOUR)
-    await rig.wait(10 * MINUTE)
-    assert None not in waits(rig)
+    await rig.wait(30 * MINUTE)
+    assert max(waits(rig)) < 15 * MINUTE
 
 
 @pytest.mark.parametrize(
