@@ -355,6 +355,42 @@ async def test_jobs_that_fit_no_entry_get_a_reason_and_no_pilot(user, source, br
     assert reason in notice.text
 
 
+async def test_odd_jobs_cost_the_others_nothing(user, source, broker):
+    user.submit(8)
+    user.submit(request_memory="1e300")
+    user.submit(request_cpus="Loop", requirements="Loop", **{"MY.Loop": "Back", "MY.Back": "Loop"})
+    user.submit(requirements="Loop", **{"MY.Loop": "Back", "MY.Back": "Loop"})
+    user.submit(requirements="TARGET.'a \"b' && a.b.c")
+    user.submit(requirements=" && ".join(f'Machine != "n{n}"' for n in range(1500)) + " && Missing")
+    for number in range(20):  # Matched, and then explained, with another result.
+        user.submit(requirements=f"random(2) == 0 && {number} >= 0", request_cpus=4)
+    reading = await source().read(broker())
+    assert (reading.partial, reading.requests[0].idle >= 2) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        pytest.param("TotalSlotCpus = 0\nTotalSlotMemory = 0\nTotalSlotDisk = 0", id="no cores"),
+        pytest.param("TotalSlotMemory = 1e300\nTotalSlotGPUs = -5", id="too much"),
+        pytest.param("Start = Loop\nLoop = Start\nTotalSlotDisk = Loop", id="a loop"),
+        pytest.param("GLIDEIN_Work = {1}\nMachine = 1\nStart = 'a \"b' && a.b", id="odd types"),
+    ],
+)
+async def test_an_odd_slot_does_not_keep_jobs_from_their_pilots(user, source, broker, advertise, more):
+    view, demand = broker(), source()
+    user.submit(40)
+    view.add("north", State.RUNNING, "1")
+    advertise("1", more=more)
+
+    async def served():
+        await wants(demand, view)
+        reading = await demand.read(view)
+        assert (len(reading.joined), reading.partial, reading.requests[0].idle >= 9) == (1, False, True)
+
+    await eventually_async(served, timeout=20)
+
+
 async def test_a_schedd_that_hangs_keeps_its_demand_and_the_others_are_read(grid, user, source, broker):
     view, demand = broker(), source(timeout="8s")
     user.submit(8)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from classad2 import ClassAd, ClassAdException, ExprTree, Value
@@ -16,6 +16,9 @@ RESOURCES = ("Cpus", "Memory", "Disk", "GPUs")  # In the order of `Shape`.
 _REQUESTS = [ExprTree(f"MY.Request{name}") for name in RESOURCES]
 _LEAST = Shape(cpus=1, memory=1, disk=0, gpus=0)
 _MOST_GPUS = 64
+_LARGEST = 2**60  # A ClassAd's integers have 64 bits.
+# What the bindings raise for an expression that loops or is too deep, and for a string that is not UTF-8.
+_UNREADABLE = (ClassAdException, ValueError)
 # Attributes that every glidein has, and that condor_submit adds to a job's requirements.
 _STANDARD = {
     "Arch": "X86_64",
@@ -52,7 +55,7 @@ def offer_ad(offer: Offer) -> ClassAd:
 
 def learnt_ad(offer: Offer, seen: SeenSlot) -> ClassAd:
     """What HTCondor found on the node, with what the broker will give the next pilot."""
-    ad = ClassAd(seen.ad)
+    ad = parsed(seen.ad)
     for name, value in offer.attributes.items():
         if not slot.is_detected(name):
             ad[name] = value
@@ -69,13 +72,21 @@ def _as_new_pilot(ad: ClassAd, offer: Offer, shape: Shape) -> ClassAd:
     return sized(ad, shape)
 
 
-def seen_slot(partitionable: ClassAd) -> SeenSlot:
+def seen_slot(partitionable: ClassAd) -> SeenSlot | None:
+    """None for an ad that no sound glidein would send."""
+    with suppress(*_UNREADABLE):
+        if min(shape_of(partitionable, "TotalSlot")[:3]) > 0:
+            return _seen_slot(partitionable)
+    return None
+
+
+def _seen_slot(partitionable: ClassAd) -> SeenSlot:
     ad, names = ClassAd(), sorted(name for name in partitionable if not _OF_THE_MOMENT.match(name))
     for name in names:
         ad[name] = partitionable.lookup(name)
     # The slot's own list lacks the GPUs that payloads hold.
     gpus = [name for name in names if name.lower().startswith("gpus_") and isinstance(ad[name], ClassAd)]
-    shape = shape_of(ad, "TotalSlot")
+    shape = shape_of(partitionable, "TotalSlot")
     ad["AvailableGPUs"] = [ad[name] for name in gpus[: shape.gpus]]
     same = (name for name in names if slot.is_detected(name) and name not in gpus)
     facts = [
@@ -98,29 +109,73 @@ def shape_of(ad: ClassAd, prefix: str = "") -> Shape:
 
 
 def need_of(job: ClassAd, at: ClassAd) -> Shape:
-    asked = (amount(request.eval(job, at)) for request in _REQUESTS)
+    asked = (amount(evaluated(request, job, at)) for request in _REQUESTS)
     return Shape(*map(max, asked, _LEAST))
 
 
 def number(ad: ClassAd, name: str) -> int:
-    return amount(ad.eval(name)) if name in ad else 0
+    return amount(value_of(ad, name))
+
+
+def value_of(ad: ClassAd, name: str) -> object:
+    """Users write jobs' ads and can forge slots', so an odd one must cost no other its reading."""
+    try:
+        return ad.eval(name) if name in ad else None
+    except _UNREADABLE:
+        return None
+
+
+def evaluated(expression: ExprTree, my: ClassAd, target: ClassAd) -> object:
+    try:
+        return expression.eval(my, target)
+    except _UNREADABLE:
+        return None
+
+
+def matches(job: ClassAd, at: ClassAd) -> bool:
+    try:
+        return bool(job.symmetricMatch(at))
+    except _UNREADABLE:
+        return False
+
+
+def parsed(text: str) -> ClassAd:
+    """An ad that cannot be parsed matches nothing."""
+    try:
+        return ClassAd(text)
+    except _UNREADABLE:
+        return ClassAd("[Requirements = error; Start = error]")
 
 
 def amount(value: object) -> int:
-    """Rounded up; zero for anything but a number."""
+    """Rounded up; zero for anything but a positive number."""
     if isinstance(value, int | float) and not isinstance(value, Value) and math.isfinite(value):
-        return math.ceil(value)
+        return min(max(math.ceil(value), 0), _LARGEST)
     return 0
 
 
 def outside_references(ad: ClassAd, names: Iterable[str]) -> set[str]:
     """The attributes of the other side that these attributes depend on, in lower case."""
-    found = (reference for name in names if name in ad for reference in ad.externalRefs(ad.lookup(name)))
-    return {reference.lower().removeprefix("target.") for reference in found}
+    found = _references(ad.externalRefs, (ad.lookup(name) for name in names if name in ad))
+    return {reference.removeprefix("target.") for reference in found}
+
+
+def slot_references(job: ClassAd, clause: ExprTree) -> set[str]:
+    """The slot's attributes that a clause of the job's requirements looks at, in lower case."""
+    found = _references(job.externalRefs, [clause])
+    return {name.removeprefix("target.") for name in found if name and not name.startswith("my.")}
 
 
 def values_behind(ad: ClassAd, names: Iterable[str]) -> tuple[str, ...]:
     """These attributes as text, with all of the ad's own that they depend on."""
     direct = [name.lower() for name in names if name in ad]
-    indirect = [inner.lower() for name in direct for inner in ad.internalRefs(ad.lookup(name))]
+    indirect = _references(ad.internalRefs, map(ad.lookup, direct))
     return tuple(f"{name}={ad.lookup(name)!r}" for name in sorted({*direct, *indirect}) if name in ad)
+
+
+def _references(find: Callable[[ExprTree], list[str]], expressions: Iterable[ExprTree]) -> set[str]:
+    found: set[str] = set()
+    for expression in expressions:
+        with suppress(*_UNREADABLE):
+            found.update(map(str.lower, find(expression)))
+    return found

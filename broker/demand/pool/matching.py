@@ -7,20 +7,16 @@ from classad2 import ClassAd
 from broker.demand.pool import ads, reasons
 from broker.demand.pool.messages import FreeSlot, GroupResult, JobGroup, Outlook, PoolDemand
 from broker.demand.pool.packing import Availability, Jobs, Site, Slots, pack
-from broker.demand.pool.slot import ANY_DISK
+from broker.demand.pool.slot import ANY_DISK, is_detected
 from broker.model.slots import Shape
 
 
 def wanted(groups: Sequence[JobGroup], free: Sequence[FreeSlot], outlooks: Sequence[Outlook]) -> PoolDemand:
     """The idle pilots to keep. Free slots are filled in the order in which they are given."""
-    job_ads = [ClassAd(group.ad) for group in groups]
+    job_ads = [ads.parsed(group.ad) for group in groups]
     kinds = _SlotKinds({name for ad in job_ads for name in ads.outside_references(ad, ad)})
     entries = [_Entry(number, outlook, kinds) for number, outlook in enumerate(outlooks, start=1)]
-    # No two slots have the same free disk, so the packing alone compares it.
-    spaces = [
-        Slots(kinds.of(ads.sized(ClassAd(s.ad), s.room._replace(disk=ANY_DISK))), s.room, 1, s.entry, s.pilot)
-        for s in free
-    ]
+    spaces = [_space(slot, kinds) for slot in free]
     to_come = (slots for entry in entries for slots in entry.slots_to_come())
     spaces += sorted(to_come, key=lambda slots: slots.availability is Availability.SOON_FREE)
     sites = [entry.site for entry in entries]
@@ -47,6 +43,12 @@ def wanted(groups: Sequence[JobGroup], free: Sequence[FreeSlot], outlooks: Seque
     return PoolDemand(pilots, list(map(GroupResult, fitting, placements)), sentences)
 
 
+def _space(slot: FreeSlot, kinds: "_SlotKinds") -> Slots:
+    # No two slots have the same free disk, so the packing alone compares it.
+    kind = kinds.of(ads.sized(ads.parsed(slot.ad), slot.room._replace(disk=ANY_DISK)))
+    return Slots(kind, slot.room, 1, slot.entry, slot.pilot)
+
+
 class _SlotKinds:
     """Groups slots by the attributes that decide a match, so that each kind is matched only once."""
 
@@ -63,7 +65,7 @@ class _SlotKinds:
         return self._known[key]
 
     def needs(self, job: ClassAd) -> dict[int, Shape]:
-        matching = ((kind, slot) for kind, slot in enumerate(self.ads) if job.symmetricMatch(slot))
+        matching = ((kind, slot) for kind, slot in enumerate(self.ads) if ads.matches(job, slot))
         return {kind: ads.need_of(job, slot) for kind, slot in matching}
 
 
@@ -76,6 +78,8 @@ class _Entry:
         self.offered = ads.offer_ad(offer)
         self.slots = [(kinds.of(ads.learnt_ad(offer, seen)), seen.shape) for seen in outlook.seen]
         self.slots = self.slots or [(kinds.of(self.offered), offer.shape)]
+        # Equal for entries at which a trial pilot may find the same.
+        self.guess = kinds.of(self.offered), offer.shape, frozenset(filter(is_detected, offer.attributes))
         # The largest, because too few pilots are made up for at the next reading, and too many are lost.
         shape = Shape(*map(max, zip(*(shape for _, shape in self.slots), strict=True)))
         self.site = Site(offer.entry, -number, shape, outlook.supply)  # It is a kind of its own.
@@ -101,9 +105,13 @@ def _jobs(group: JobGroup, needs: Mapping[int, Shape], fits: Mapping[Site, Shape
 
 def _trial(job: ClassAd, entries: Sequence[_Entry]) -> Jobs:
     """One pilot for a job that fits no known slot, where a real one may turn out to have what it needs."""
-    needs = {}
-    for entry in entries:
-        offer = entry.outlook.offer
-        if entry.outlook.worth_a_look and reasons.may_fit(job, entry.offered, offer):
-            needs[entry.site.kind] = Shape(*map(min, ads.need_of(job, entry.offered), entry.site.shape))
+    untried = [entry for entry in entries if entry.outlook.worth_a_look]
+    by_guess = {
+        guess: ads.need_of(job, entry.offered)
+        for guess, entry in {entry.guess: entry for entry in untried}.items()
+        if reasons.may_fit(job, entry.offered, entry.outlook.offer)
+    }
+    needs = {
+        e.site.kind: Shape(*map(min, by_guess[e.guess], e.site.shape)) for e in untried if e.guess in by_guess
+    }
     return Jobs(1, needs, can_wait=False)

@@ -37,22 +37,24 @@ class Reader:
         others = collector.query(AdType.Startd, f"!({_MAY_HAVE_ROOM})", projection)
         busy = defaultdict(list)
         for ad in others:
-            if ad.get("DynamicSlot") is True and ad.get("Activity") != "Idle":
-                busy[re.sub(r"_\d+@", "@", ad["Name"], count=1)].append(ads.shape_of(ad))
+            if ads.value_of(ad, "DynamicSlot") is True and _is_busy(ad):
+                busy[re.sub(r"_\d+@", "@", _text(ad, "Name"), count=1)].append(ads.shape_of(ad))
         slots = collector.query(AdType.Startd, _MAY_HAVE_ROOM)
-        free = [(ad, room) for ad in slots if min((room := _room(ad, busy[ad["Name"]]))[:2]) > 0]
+        free = [(ad, room) for ad in slots if min((room := _room(ad, busy[_text(ad, "Name")]))[:2]) > 0]
         own = defaultdict(list)
         for ad in (*slots, *others):
             if pilot := _pilot_id(ad, broker_name, client):
                 own[pilot].append(ad)
-        new = ((pilot, own[pilot][0]) for pilot in unseen if pilot in own and _is_whole(own[pilot][0]))
+        whole = (pilot for pilot in unseen if pilot in own and _is_whole(own[pilot][0]))
+        new = ((pilot, seen) for pilot in whole if (seen := ads.seen_slot(own[pilot][0])))
         starts = [*(ad for ad, _ in free), *map(ads.offer_ad, offers)]
+        looked_at = {name for ad in starts for name in ads.outside_references(ad, ["Start"])}
         return PoolState(
-            schedds={ad["Name"]: repr(ad) for ad in schedds},
+            schedds={_text(ad, "Name"): repr(ad) for ad in schedds},
             free=[FreeSlot(repr(ad), room, _pilot_id(ad, broker_name, client)) for ad, room in free],
             joined={pilot: _joined(its_ads) for pilot, its_ads in own.items()},
-            new_slots={pilot: ads.seen_slot(ad) for pilot, ad in islice(new, _MOST_NEW_SLOTS)},
-            job_attributes=frozenset(name for ad in starts for name in ads.outside_references(ad, ["Start"])),
+            new_slots=dict(islice(new, _MOST_NEW_SLOTS)),
+            job_attributes=frozenset(filter(str.isidentifier, looked_at)),
         )
 
     def constraint_problem(self) -> str | None:
@@ -70,13 +72,22 @@ class Reader:
 
 
 def _pilot_id(ad: ClassAd, broker_name: str, client: str) -> PilotId | None:
-    its_broker, its_client, backend, job_id = (str(ad.get(name, "")) for name in _TAGS)
+    its_broker, its_client, backend, job_id = (_text(ad, name) for name in _TAGS)
     return (backend, job_id) if (its_broker, its_client) == (broker_name, client) and job_id else None
+
+
+def _text(ad: ClassAd, name: str) -> str:
+    value = ads.value_of(ad, name)
+    return "" if value is None else str(value)
+
+
+def _is_busy(ad: ClassAd) -> bool:
+    return _text(ad, "Activity") != "Idle"
 
 
 def _is_whole(ad: ClassAd) -> bool:
     """Whether it is a partitionable slot's ad, with all its attributes."""
-    return ad.get("PartitionableSlot") is True
+    return ads.value_of(ad, "PartitionableSlot") is True
 
 
 def _joined(slots: Sequence[ClassAd]) -> JoinedPilot:
@@ -86,10 +97,10 @@ def _joined(slots: Sequence[ClassAd]) -> JoinedPilot:
         shape = ads.shape_of(first, "TotalSlot")
     else:
         shape = Shape(*map(sum, zip(*map(ads.shape_of, slots), strict=True)))
-    payloads = [ads.shape_of(ad) for ad in slots if ad.get("Activity") != "Idle"]
+    payloads = [ads.shape_of(ad) for ad in slots if _is_busy(ad)]
     retires = ads.number(first, "GLIDEIN_ToRetire") or slot.NEVER
     # On a claim that is reused, only the dynamic slot's ad is sent anew.
-    reports = filter(None, (parse_work(str(ad.get(slot.WORK, ""))) for ad in slots))
+    reports = filter(None, (parse_work(_text(ad, slot.WORK)) for ad in slots))
     return JoinedPilot(shape, payloads, retires, max(reports, key=lambda work: work.age, default=None))
 
 

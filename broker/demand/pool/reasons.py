@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 
-from classad2 import ClassAd, ExprTree
+from classad2 import ClassAd, ClassAdException, ExprTree
 
 from broker.demand.pool import ads, slot
 from broker.demand.pool.messages import JobGroup, Offer
@@ -15,6 +17,7 @@ from broker.model.units import format_duration
 _MOST_REASONS = 20
 _MOST_EXAMPLES = 3
 _TOKEN = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|=\?=|&&|\|\||[][(){}?]""")
+_REQUIREMENTS = ExprTree("MY.Requirements")
 _START = ExprTree("MY.Start")
 _IN_TIME = ExprTree(slot.FINISHES_IN_TIME)
 
@@ -44,13 +47,13 @@ def may_fit(job: ClassAd, offered: ClassAd, offer: Offer) -> bool:
     """Whether the job fits the offer, apart from what only a real pilot can show."""
     stated = {"arch", "opsys", *map(str.lower, offer.attributes)}
 
-    def is_open(clause: str) -> bool:
-        return any(slot.is_detected(name) and name not in stated for name in _references(job, clause))
+    def is_open(clause: ExprTree) -> bool:
+        return any(slot.is_detected(name) and name not in stated for name in ads.slot_references(job, clause))
 
     return bool(
         offer.shape.holds(ads.need_of(job, offered))
-        and _START.eval(offered, job) is True
-        and all(map(is_open, _failing(job, offered)))
+        and ads.evaluated(_START, offered, job) is True
+        and all(map(is_open, _failing(job, offered).values()))
     )
 
 
@@ -58,20 +61,23 @@ def _reason(job: ClassAd, slots: Sequence[Slot]) -> str:
     if not slots:
         return "no entry that this source may use has a pilot for the client"
     needs = [ads.need_of(job, ad) for ad, _ in slots]
-    grown = [
-        ads.sized(ClassAd(repr(ad)), Shape(*map(max, shape, need)))
-        for (ad, shape), need in zip(slots, needs, strict=True)
-    ]
-    only_small = [index for index, ad in enumerate(grown) if job.symmetricMatch(ad)]
+    grown = (
+        (index, ads.sized(ads.parsed(repr(ad)), Shape(*map(max, shape, needs[index]))))
+        for index, (ad, shape) in enumerate(slots)
+        if not shape.holds(needs[index])
+    )
+    only_small = [index for index, ad in grown if ads.matches(job, ad)]
     large = [ad for (ad, shape), need in zip(slots, needs, strict=True) if shape.holds(need)]
     if only_small or not large:
         nearest = min(only_small or range(len(slots)), key=lambda i: _shortage(slots[i][1], needs[i]))
         return _too_small(job, *slots[nearest], needs[nearest])
     accepted = [ad for ad in large if not _failing(job, ad)]
-    if any(_IN_TIME.eval(ad, job) is True for ad in accepted):
+    if accepted and ads.evaluated(_REQUIREMENTS, job, accepted[0]) is not True:
+        return "its requirements cannot be evaluated"
+    if any(ads.evaluated(_IN_TIME, ad, job) is True for ad in accepted):
         return "the START setting of each entry that it accepts refuses it"
     if accepted:
-        run_time = format_duration(ads.amount(ExprTree(slot.RUN_TIME).eval(accepted[0], job)))
+        run_time = format_duration(ads.amount(ads.evaluated(ExprTree(slot.RUN_TIME), accepted[0], job)))
         return f"it states a run time of {run_time}, and no pilot that it accepts has that long for a job"
     return _unmet(job, min(large, key=lambda ad: len(_failing(job, ad))))
 
@@ -88,25 +94,19 @@ def _too_small(job: ClassAd, ad: ClassAd, shape: Shape, need: Shape) -> str:
 
 def _unmet(job: ClassAd, nearest: ClassAd) -> str:
     failing = _failing(job, nearest)
-    names = sorted({name for clause in failing for name in _references(job, clause)})
+    names = sorted({name for clause in failing.values() for name in ads.slot_references(job, clause)})
     facts = [f"{name} = {nearest.lookup(name)!r:.100}" if name in nearest else f"no {name}" for name in names]
     has = f", which has {' and '.join(facts[:_MOST_EXAMPLES])}" if facts else ""
     return f"of its requirements, {_listed(failing)} fails at the nearest entry{has}"
 
 
-def _listed(clauses: Sequence[str]) -> str:
-    return " && ".join(f"({clause:.200})" for clause in clauses[:_MOST_EXAMPLES])
+def _listed(clauses: Iterable[str]) -> str:
+    return " && ".join(f"({clause:.200})" for clause in islice(clauses, _MOST_EXAMPLES))
 
 
-def _references(job: ClassAd, clause: str) -> set[str]:
-    """The slot's attributes that a clause looks at, in lower case."""
-    names = (name.lower() for name in job.externalRefs(ExprTree(clause)))
-    return {name.removeprefix("target.") for name in names if not name.startswith("my.")}
-
-
-def _failing(job: ClassAd, at: ClassAd) -> list[str]:
+def _failing(job: ClassAd, at: ClassAd) -> dict[str, ExprTree]:
     clauses = _clauses(repr(job.lookup("Requirements"))) if "Requirements" in job else ()
-    return [text for text, clause in clauses if clause.eval(job, at) is not True]
+    return {text: clause for text, clause in clauses if ads.evaluated(clause, job, at) is not True}
 
 
 @lru_cache(maxsize=1024)
@@ -123,7 +123,8 @@ def _clauses(requirements: str) -> list[tuple[str, ExprTree]]:
         elif [token.start() for token in tokens] == [0, len(text) - 1] and text[0] == "(":
             todo.append(text[1:-1])
         else:
-            found.append((text, ExprTree(text)))
+            with suppress(ClassAdException):
+                found.append((text, ExprTree(text)))
     return found
 
 
