@@ -1,7 +1,7 @@
 """What the engine asks of a source of demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
@@ -28,8 +28,8 @@ class Room(NamedTuple):
     now: int  # Under every limit, rate, budget and back-off.
     limit: Reason
     in_all: int  # If none of them stayed idle.
-    limit_in_all: Reason
     price: Decimal  # Of a core for an hour, at its dearest sub-entry. Zero without a price.
+    shared: Mapping[Hashable, int] = {}  # What fits under each limit that other entries share.
 
 
 class View(Protocol):

@@ -1,7 +1,8 @@
 """Reads one source of demand, once an interval."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import takewhile
 from typing import Any
@@ -15,9 +16,10 @@ from broker.engine.credentials import CredentialReader, files_of_requests
 from broker.model.limits import BUDGET
 from broker.model.pilots import Counts, PilotRef, Place, State
 from broker.model.records import Pilot
+from broker.model.requests import Notice
 from broker.model.scopes import Scope
 from broker.model.slots import Learnt
-from broker.policy.candidates import Candidates
+from broker.policy.candidates import Candidate, Candidates
 from broker.policy.gates import Gates
 from broker.policy.planner import plan_unlimited
 from broker.policy.spending import core_price
@@ -53,7 +55,8 @@ class SourceReader:
                 log.error("demand cannot be read", source=name, error=failure, exc_info=not expected)
         if last.error and not failure:
             log.info("demand can be read again", source=name)
-        for notice in set(reading.notices) - set(last.reading.notices):
+        logged = set(map(_subject, last.reading.notices))
+        for notice in (each for each in reading.notices if _subject(each) not in logged):
             log.warning("demand is not served", source=name, client=notice.client, reason=notice.text)
         await self._credentials.read(files_of_requests(reading.requests, self._ledger.config.renames))
         self._ledger.demand.read(name, reading, failure)
@@ -111,8 +114,11 @@ class LedgerView:
         now, in_all = plan_unlimited(snapshot), plan_unlimited(replace(snapshot, quotas=quotas))
         return Room(
             unlisted_first[0] if len(closed) == len(candidates) else None,
-            *(now.submit, now.reason, in_all.submit, in_all.reason),
+            now.submit,
+            now.reason,
+            in_all.submit,
             max(core_price(self._ledger.budgets.terms_in_file(each.place)) for each in candidates),
+            _shared_room([each for each in candidates if not each.closed]),
         )
 
     def learnt(self, entry: str, client: str) -> Learnt | None:
@@ -125,3 +131,17 @@ class LedgerView:
 
     def is_wanted_by_others(self, source: str, entry: str, client: str, pilot: tuple[str, str]) -> bool:
         return self._ledger.demand.is_wanted_by_others(source, entry, client, pilot)
+
+
+def _shared_room(candidates: Sequence[Candidate]) -> dict[Hashable, int]:
+    """The pilots that fit under each quota that binds all these candidates, and other entries too."""
+    return {
+        headroom.quota.id: max(headroom.fits(each.costs) for each in candidates)
+        for headroom in (candidates[0].headroom if candidates else ())
+        if headroom.quota.scope.entry is None and all(headroom in each.headroom for each in candidates)
+    }
+
+
+def _subject(notice: Notice) -> Notice:
+    """Without its counts, job ids and times, which may change at every reading."""
+    return replace(notice, text=re.sub(r"\b\d+", "", notice.text))

@@ -15,7 +15,11 @@ class Shape(NamedTuple):
 
     def holds(self, need: "Shape") -> int:
         """How many jobs fit. Each needs at least a core."""
-        return max(min(have // wanted for have, wanted in zip(self, need, strict=True) if wanted), 0)
+        jobs = self.cpus // need.cpus  # A plain loop, since this runs for each group of jobs at each slot.
+        for have, wanted in zip(self, need, strict=True):
+            if have < wanted * jobs:
+                jobs = have // wanted if wanted else jobs
+        return max(jobs, 0)
 
     def less(self, need: "Shape", times: int = 1) -> "Shape":
         return Shape(*(have - wanted * times for have, wanted in zip(self, need, strict=True)))

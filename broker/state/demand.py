@@ -29,7 +29,7 @@ class SourceState:
     speaks_for: Callable[[str], bool]
     reading: Reading = field(default_factory=lambda: Reading((), partial=True))
     error: str | None = None
-    by_pair: Mapping[Pair, Sequence[Request]] = field(default_factory=dict)
+    by_pair: dict[Pair, Sequence[Request]] = field(default_factory=dict)
     orders: Orders = field(default_factory=dict)  # Unlike requests, they do not outlast an error.
 
 
@@ -129,6 +129,13 @@ class Demand:
             self._incomplete ^= {name}
             self._marks.mark_everything()
 
+    def pilot_ended(self, entry: str, client: str) -> None:
+        """A source that follows jobs counted this pilot. Only its next reading can ask for another."""
+        for source in self.sources.values():
+            if any(each.follows_jobs for each in source.by_pair.get((entry, client), ())):
+                source.by_pair[entry, client] = list(map(_one_fewer, source.by_pair[entry, client]))
+                self._index(entry, client)
+
     def reconfigure(self, config: Config) -> None:
         self._config = config
         for entry, client in [pair for pair in self._stored if pair[0] in config.renames]:
@@ -222,6 +229,10 @@ class Demand:
 
 def _end(request: Request) -> float:
     return inf if request.expires is None else request.expires
+
+
+def _one_fewer(request: Request) -> Request:
+    return replace(request, total=request.total and request.total - 1)
 
 
 def _without_expiry(requests: Iterable[Request]) -> list[Request]:

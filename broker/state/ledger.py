@@ -337,6 +337,7 @@ class Ledger:
         pilot.since = self.clock.time()
         self.record_ending(pilot, ending, work)
         self.latest_ended.appendleft(pilot)
+        self.demand.pilot_ended(pilot.place.entry, pilot.place.client)
         self._count_event(pilot, ending.outcome.value)
 
     def record_ending(self, pilot: Pilot, ending: Ending, work: Work | None = None) -> None:

@@ -1,12 +1,18 @@
 """The pool source over hours, against a modelled pool."""
 
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
+from structlog.testing import capture_logs
 
 from broker.demand.pool import learning
+from broker.demand.pool.messages import FreeSlot
 from broker.model.pilots import Outcome, State
 from broker.model.slots import Learnt, SeenSlot, Shape
+from broker.simulator.glidein import Glidein
+from broker.simulator.jobs import Kind
+from broker.simulator.reader import ModelReader
 from tests.engine.rig import POOL, Rig, simulated
 
 MINUTE, HOUR = 60, 3600
@@ -122,6 +128,108 @@ async def test_slowed_jobs_regain_full_speed_once_they_start(rig, monkeypatch):
     monkeypatch.undo()
     await rig.wait(20 * MINUTE)
     assert (None in waits(rig), notices(rig)) == (False, "")
+
+
+def break_next_node(rig, monkeypatch):
+    """The next glidein joins the pool, and no job can start on it."""
+    launch = rig.pool.launch
+
+    def launch_broken(job, *more):
+        monkeypatch.setattr(rig.pool, "launch", launch)
+        launch(job, *more)
+        rig.pool.glideins["one", job.seen.job_id].admits = lambda *_: False
+
+    monkeypatch.setattr(rig.pool, "launch", launch_broken)
+
+
+@simulated
+async def test_one_broken_node_neither_slows_jobs_nor_sends_them_to_a_paid_entry(rig, monkeypatch):
+    await start(rig, ENTRY + "stall_after = 'never'\n" + PAID, slots=10)
+    break_next_node(rig, monkeypatch)
+    rig.submit(200, runtime=10 * MINUTE, spread=0.5)
+    await rig.wait(25 * MINUTE)
+    assert [job.work.jobs for job in rig.world.ended if job.work] == [0]
+    assert (sent(rig, "paid"), notices(rig)) == (0, "")
+
+
+@simulated
+async def test_slowed_jobs_that_busy_pilots_serve_still_regain_full_speed(rig, monkeypatch):
+    await start(rig, slots=10)
+    rig.submit(5000, runtime=2 * MINUTE, spread=0.5)
+    await rig.wait(5 * MINUTE)
+    monkeypatch.setattr(Glidein, "admits", partialmethod(admits_if_among, list(rig.pool.glideins.values())))
+    rig.site(slots=15, startup=MINUTE)
+    rig.site(slots=10, startup=MINUTE)  # No others follow those five.
+    await rig.wait(25 * MINUTE)
+    assert "did not start" in notices(rig)
+    monkeypatch.undo()
+    rig.site(slots=40, startup=MINUTE)
+    await rig.wait(20 * MINUTE)
+    assert len(rig.jobs(State.RUNNING)) == 40
+
+
+def admits_if_among(glidein, sound, kind, now, admits=Glidein.admits):
+    return glidein in sound and admits(glidein, kind, now)
+
+
+@simulated
+async def test_a_free_slot_that_never_takes_a_job_does_not_keep_it_from_a_pilot(rig, monkeypatch):
+    def with_own_node(*arguments, state=ModelReader.state):
+        found = state(*arguments)
+        return found._replace(free=[*found.free, FreeSlot("[Start = true]", Shape(64, 9999, 9, 0), None)])
+
+    monkeypatch.setattr(ModelReader, "state", with_own_node)
+    await start(rig)
+    rig.submit(8)
+    await rig.wait(9 * MINUTE)
+    assert sent(rig) == 0
+    await rig.wait(5 * MINUTE)
+    assert None not in waits(rig)
+
+
+@simulated
+async def test_a_glidein_that_leaves_before_its_queue_shows_it_running_is_not_replaced(rig):
+    await start(rig, startup=5)
+    rig.submit(1)
+    await rig.wait(12)
+    rig.pool.queue.waiting.clear()
+    await rig.wait(10 * MINUTE)
+    assert (sent(rig), rig.jobs()) == (1, [])
+
+
+@simulated
+async def test_a_job_that_fits_only_the_guess_tries_one_entry_at_a_time(rig, monkeypatch):
+    def with_small_disk(glidein, *arguments, init=Glidein.__init__):
+        init(glidein, *arguments)
+        glidein.shape = glidein.free = glidein.shape._replace(disk=1000)
+
+    monkeypatch.setattr(Glidein, "__init__", with_small_disk)
+    await start(rig, "".join(f"[entries.e{n}]\n" for n in range(5)), startup=5)
+    rig.pool.queue.submit(Kind(Shape(1, 1, 10**12, 0)), 1, rig.clock.time())
+    await rig.wait(2 * MINUTE)
+    assert sent(rig) == 3
+    await rig.wait(20 * MINUTE)
+    assert (sent(rig), "no entry fits 1 idle job" in notices(rig)) == (5, True)
+
+
+@simulated
+async def test_a_reason_is_logged_once_while_its_jobs_keep_coming(rig):
+    await start(rig)
+    rig.submit(2, cpus=8)
+    rig.submit(50, cpus=8, over=10 * MINUTE)
+    with capture_logs() as logs:
+        await rig.wait(11 * MINUTE)
+    assert [each["event"] for each in logs].count("demand is not served") == 1
+
+
+@pytest.mark.parametrize("scope", ["clients.c", "backends.one"])
+@pytest.mark.parametrize("limit", ["max_total = 10", "max_cores = 40"])
+@simulated
+async def test_a_paid_entry_gets_only_what_the_free_one_leaves_of_a_limit_of_both(rig, scope, limit):
+    await start(rig, f"{ENTRY}limits = {{ max_total = 9 }}\n{PAID}[{scope}.limits]\n{limit}\n")
+    rig.submit(200)
+    await rig.wait(5 * MINUTE)
+    assert rig.spread("entry") == {"e": 9, "paid": 1}
 
 
 @simulated

@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -59,7 +60,7 @@ def best(room=0, **keys):
     return Supply(room, rank=(0,), **keys)
 
 
-WORSE = Supply(99, rank=(1,), scopes=frozenset({"clients/c"}))
+WORSE = Supply(99, rank=(1,), shared={"clients/c": 99})
 
 
 @pytest.mark.parametrize(
@@ -67,8 +68,8 @@ WORSE = Supply(99, rank=(1,), scopes=frozenset({"clients/c"}))
     [
         pytest.param(best(99), {"b": 4}, id="it has room for all"),
         pytest.param(best(1, later=99), {"b": 4}, id="only max_idle binds"),
-        pytest.param(best(1, limited_in="entries/b"), {"b": 1, "a": 3}, id="full"),
-        pytest.param(best(1, limited_in="clients/c"), {"b": 4}, id="a limit of both is full"),
+        pytest.param(best(1, shared={"clients/c": 99}), {"b": 1, "a": 3}, id="full"),
+        pytest.param(best(1, shared={"clients/c": 1}), {"b": 4}, id="a limit of both is full"),
         pytest.param(best(99, is_open=False), {"a": 4}, id="closed"),
         pytest.param(best(99, queued=4, overdue=1), {"b": 4, "a": 1}, id="slow"),
     ],
@@ -80,7 +81,7 @@ def test_jobs_overflow_to_a_worse_entry_only_when_that_helps(first, expected):
 def test_jobs_wait_for_slots_that_are_about_to_be_free_unless_that_has_failed():
     soon, site = [Slots(0, SMALL, 4, availability=Availability.SOON_FREE)], [Site("a", 0, FOUR_CORES, WIDE)]
     assert pack([Jobs(8, {0: SMALL})], soon, site).pilots == {"a": 1}
-    assert pack([Jobs(8, {0: SMALL}, can_wait=False)], soon, site).pilots == {"a": 2}
+    assert pack([Jobs(8, {0: SMALL}, ignores=(Availability.SOON_FREE,))], soon, site).pilots == {"a": 2}
 
 
 def test_jobs_that_can_follow_others_keep_idle_pilots_but_crowd_nobody_out():
@@ -174,6 +175,6 @@ def test_no_entry_is_asked_past_its_room_while_an_open_one_has_some(group, sites
 @given(queues, free_slots, grids, st.randoms())
 def test_once_the_requests_are_met_the_next_reading_asks_for_no_more(jobs, spaces, sites, random):
     first = pack(jobs, spaces, sites).pilots
-    met = [site._replace(supply=site.supply._replace(queued=first[site.entry])) for site in sites]
+    met = [replace(site, supply=site.supply._replace(queued=first[site.entry])) for site in sites]
     random.shuffle(met)
     assert pack(jobs, spaces, met).pilots - first == Counter()

@@ -50,7 +50,7 @@ class Broker:
     def room(self, entry, client):
         free = self.config.entries[entry].limits.max_total - self.counts(f"entries/{entry}").total
         limit = Reason("max_total", scopes.entry(entry), "")
-        return Room(limit if entry in self.closed else None, free, limit, free, limit, 0)
+        return Room(limit if entry in self.closed else None, free, limit, free, 0)
 
     def places(self, entry):
         return {place for place, _ in self.live if place.entry == entry}

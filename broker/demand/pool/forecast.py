@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from itertools import repeat
 
 from broker.demand.pool.messages import JoinedPilot
 from broker.model.slots import Shape
@@ -44,7 +45,7 @@ class Forecast:
 
     def horizon(self, entries: Iterable[str]) -> float:
         """How long a job that fits these entries may be left waiting for a busy slot."""
-        return min((self._lead_times.get(entry, 0) for entry in entries), default=0) + self._extra_wait
+        return min(map(self._lead_times.get, entries, repeat(0)), default=0) + self._extra_wait
 
     def followers(self, jobs: int) -> int:
         """Those of the jobs that can follow the others on the same slots."""

@@ -7,7 +7,7 @@ from broker.demand.pool import entries, learning
 from broker.demand.pool.forecast import Forecast
 from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, Outlook, PoolDemand, PoolState
 from broker.demand.pool.overflow import Overflow
-from broker.demand.pool.packing import PilotId
+from broker.demand.pool.packing import Availability, PilotId
 from broker.demand.pool.pilots import News, PoolPilots
 from broker.demand.pool.turns import Turns
 from broker.demand.pool.waiting import WaitingJobs
@@ -49,7 +49,7 @@ class PoolHistory:
         lead_times = {entry: learnt.lead_time for entry, learnt in self._learnt.items()}
         forecast = Forecast(self.pilots.turnover.rate, lead_times, config.broker.interval)
         outlooks = {each.entry: self._outlook(view, each, rooms[each.entry], forecast) for each in offers}
-        groups = list(self._waiting.weighed(groups, forecast, now))
+        groups = list(self._waiting.weighed(groups, forecast, self.pilots.newest_unused(), now))
         wanted = await match(groups, self._free_slots(state.free), list(outlooks.values()))
         self._waiting.packed(groups, wanted.groups)
         self._turns.update(list(self._waiting.by_key.values()), outlooks, rooms, config, now)
@@ -116,7 +116,10 @@ class PoolHistory:
                 busy.append(slot)
             # The collector goes on listing the slot of a pilot that was killed.
             elif (pilot := self.pilots.live.get(slot.pilot)) and pilot.in_pool:
-                (busy if pilot.in_pool.payloads else idle).append(slot._replace(entry=pilot.place.entry))
+                if pilot.in_pool.payloads:
+                    busy.append(slot._replace(entry=pilot.place.entry))
+                else:
+                    idle.append(slot._replace(entry=pilot.place.entry, availability=Availability.IDLE))
         return [*busy, *sorted(idle, key=lambda slot: slot.pilot or ())]
 
     def _dismissed(

@@ -30,7 +30,7 @@ def wanted(groups: Sequence[JobGroup], free: Sequence[FreeSlot], outlooks: Seque
     pilots, placements = pack(jobs, spaces, sites)
 
     unplaced = {index: each.unplaced for index, each in enumerate(placements) if each.unplaced}
-    trials = {index: _trial(job_ads[index], entries) for index in unplaced if groups[index].counted != 0}
+    trials = {index: _trial(job_ads[index], entries) for index in unplaced if _may_ask(groups[index])}
     if trials := {index: trial for index, trial in trials.items() if trial.needs}:
         pilots, placements = pack([*jobs, *trials.values()], spaces, sites)
         for index, of_trial in zip(trials, placements[len(jobs) :], strict=True):
@@ -46,7 +46,7 @@ def wanted(groups: Sequence[JobGroup], free: Sequence[FreeSlot], outlooks: Seque
 def _space(slot: FreeSlot, kinds: "_SlotKinds") -> Slots:
     # No two slots have the same free disk, so the packing alone compares it.
     kind = kinds.of(ads.sized(ads.parsed(slot.ad), slot.room._replace(disk=ANY_DISK)))
-    return Slots(kind, slot.room, 1, slot.entry, slot.pilot)
+    return Slots(kind, slot.room, 1, slot.entry, slot.pilot, slot.availability)
 
 
 class _SlotKinds:
@@ -100,7 +100,11 @@ def _jobs(group: JobGroup, needs: Mapping[int, Shape], fits: Mapping[Site, Shape
     number = group.number if group.counted is None or not fits else min(group.number, group.counted)
     has_choice = any(s.supply.is_open and s.supply.room and s.entry not in group.avoids for s in fits)
     needs = {**needs, **{site.kind: need for site, need in fits.items()}}
-    return Jobs(number, needs, group.avoids if has_choice else frozenset(), group.can_wait, group.followers)
+    return Jobs(number, needs, group.avoids if has_choice else frozenset(), group.ignores, group.followers)
+
+
+def _may_ask(group: JobGroup) -> bool:
+    return group.counted is None or group.counted > group.followers
 
 
 def _trial(job: ClassAd, entries: Sequence[_Entry]) -> Jobs:
@@ -114,4 +118,4 @@ def _trial(job: ClassAd, entries: Sequence[_Entry]) -> Jobs:
     needs = {
         e.site.kind: Shape(*map(min, by_guess[e.guess], e.site.shape)) for e in untried if e.guess in by_guess
     }
-    return Jobs(1, needs, can_wait=False)
+    return Jobs(1, needs, ignores=(Availability.SOON_FREE,))

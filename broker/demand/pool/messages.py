@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from broker.config.fields import Scalar
-from broker.demand.pool.packing import PilotId, Placement, Supply
+from broker.demand.pool.packing import Availability, PilotId, Placement, Supply
 from broker.model.slots import SeenSlot, Shape
 from broker.model.work import Work
 
@@ -35,6 +35,7 @@ class FreeSlot(NamedTuple):
     room: Shape
     pilot: PilotId | None  # Set if the slot belongs to one of the client's pilots.
     entry: str = ""
+    availability: Availability = Availability.FREE
 
 
 class JoinedPilot(NamedTuple):
@@ -64,8 +65,8 @@ class JobGroup(NamedTuple):
     # Set by the source, from how these jobs have fared.
     counted: int | None = None  # The most of them that may ask for pilots.
     avoids: frozenset[str] = frozenset()
-    can_wait: bool = True  # For slots that are still busy.
-    followers: int = 0  # They can follow the others on the same slots.
+    ignores: tuple[Availability, ...] = ()  # Slots that they do not count on.
+    followers: int = 0  # So many take free slots, but ask for no pilot.
 
 
 class GroupResult(NamedTuple):

@@ -44,7 +44,7 @@ class Overflow:
             is_open=is_awaited or not room.closed,
             later=_MANY if is_awaited else max(in_time - at_once, 0),
             rank=(is_slow, -config.entries[entry].priority, float(room.price), *plainness),
-            limited_in=(room.limit_in_all if in_time == in_all else room.limit).scope,
+            shared=room.shared,
             scopes=self._common_scopes(config, entry),
         )
 

@@ -1,8 +1,8 @@
 """Packs jobs into free slots and pilots, and splits the pilots among entries."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import groupby
 from typing import NamedTuple
@@ -12,21 +12,22 @@ from broker.model.slots import Shape
 PilotId = tuple[str, str]  # A pilot's back end and job id.
 
 
+class Availability(Enum):
+    FREE = auto()  # Beside payloads, or on a node that is not the client's pilot.
+    IDLE = auto()  # One of the client's pilots, without a payload.
+    STARTING = auto()  # Its pilot runs, and is about to join the pool.
+    SOON_FREE = auto()  # Its payload should end before a new pilot could start.
+    REQUESTED = auto()
+
+
 class Jobs(NamedTuple):
     """Identical jobs. A kind of slot is a set of slots that match the same jobs."""
 
     number: int
     needs: Mapping[int, Shape]  # What one job takes of each kind of slot that it matches.
     avoids: frozenset[str] = frozenset()  # Entries whose slots and pilots are no use to them.
-    can_wait: bool = True  # For slots that are still busy.
+    ignores: tuple[Availability, ...] = ()  # Slots that they do not count on.
     followers: int = 0  # So many take free slots, but ask for no pilot.
-
-
-class Availability(Enum):
-    FREE = auto()
-    STARTING = auto()  # Its pilot runs, and is about to join the pool.
-    SOON_FREE = auto()  # Its payload should end before a new pilot could start.
-    REQUESTED = auto()
 
 
 class Slots(NamedTuple):
@@ -50,11 +51,12 @@ class Supply(NamedTuple):
     is_open: bool = True
     later: int = 0  # Pilots beyond `room` that it would take in good time, as queued ones start.
     rank: tuple[float, ...] = ()  # The lowest is used first.
-    limited_in: str = ""  # The scope whose limit keeps it from taking more.
+    shared: Mapping[Hashable, int] = {}  # New pilots that fit under each limit that other entries share.
     scopes: frozenset[str] = frozenset()  # Those that all its pilots count in.
 
 
-class Site(NamedTuple):
+@dataclass(frozen=True, slots=True, eq=False)
+class Site:
     entry: str
     kind: int
     shape: Shape
@@ -95,7 +97,7 @@ def _without_overdue(site: Site) -> Site:
     supply = site.supply
     if not supply.overdue:
         return site
-    return site._replace(supply=supply._replace(queued=supply.queued - supply.overdue, is_open=False))
+    return replace(site, supply=supply._replace(queued=supply.queued - supply.overdue, is_open=False))
 
 
 def _stable_fit(jobs: Sequence[Jobs], spaces: Sequence[Slots], sites: Sequence[Site]) -> Packing:
@@ -154,7 +156,7 @@ def _fill(left: int, jobs: Jobs, spaces: Sequence[Slots], placement: Placement) 
             continue
         placed = min(left, each * space.number)
         left -= placed
-        placement.has_slot |= space.availability is Availability.FREE
+        placement.has_slot |= space.availability in (Availability.FREE, Availability.IDLE)
         placement.entries.update(filter(None, [space.entry]))
         placement.pilots.update(filter(None, [space.pilot]))
         full, rest = divmod(placed, each)
@@ -165,9 +167,7 @@ def _fill(left: int, jobs: Jobs, spaces: Sequence[Slots], placement: Placement) 
 
 
 def _may_use(jobs: Jobs, space: Slots) -> bool:
-    return space.entry not in jobs.avoids and (
-        jobs.can_wait or space.availability is not Availability.SOON_FREE
-    )
+    return space.entry not in jobs.avoids and space.availability not in jobs.ignores
 
 
 def _split(jobs: int, holds: Mapping[Site, int], planned: Counter[str], queued_first: bool) -> Counter[Site]:
@@ -177,6 +177,7 @@ def _split(jobs: int, holds: Mapping[Site, int], planned: Counter[str], queued_f
     `why` a reason to show.
     """
     chosen: Counter[Site] = Counter()
+    used: dict[Hashable, float] = defaultdict(float)  # By limit: the share that better entries take.
 
     def take(site: Site, count: int) -> None:
         nonlocal jobs
@@ -194,20 +195,27 @@ def _split(jobs: int, holds: Mapping[Site, int], planned: Counter[str], queued_f
     def preference(site: Site) -> tuple[int, int]:
         return max(holds[site] - jobs, 0), site.supply.started + planned[site.entry]
 
-    def unused(site: Site) -> int:
-        return site.supply.room - planned[site.entry] - chosen[site]
+    def unused(site: Site, later: int = 0) -> int:
+        most = site.supply.room + later
+        if used:  # Under a limit that they share, a worse entry must not take a better one's room.
+            left = (int(n * (1 - used[key]) + 1e-6) for key, n in site.supply.shared.items() if key in used)
+            most = min([most, *(site.supply.queued + n for n in left)])
+        return most - planned.get(site.entry, 0) - chosen.get(site, 0)
 
     if queued_first:
         for site in holds:
             take(site, site.supply.queued - planned[site.entry])
     opened = [site for site in holds if site.supply.is_open]
     tiers = [list(equals) for _, equals in groupby(opened or holds, key=lambda site: site.supply.rank)]
-    full: set[str] = set()
     for tier in tiers if opened else ():
-        # Under a limit that they share, a worse entry would only take the better one's room.
-        tier = [site for site in tier if full.isdisjoint(site.supply.scopes)]
         spread({site: unused(site) for site in tier})
-        spread({site: unused(site) + site.supply.later for site in tier})
-        full.update(site.supply.limited_in for site in tier)
+        spread({site: unused(site, site.supply.later) for site in tier if site.supply.later})
+        if jobs <= 0 or tier is tiers[-1]:
+            break
+        for site in tier:
+            new = max(min(planned[site.entry] + chosen[site], site.supply.room) - site.supply.queued, 0)
+            for key, fitting in site.supply.shared.items():
+                if new or fitting <= 0:
+                    used[key] = min(used[key] + new / fitting, 1) if fitting > 0 else 1
     spread(dict.fromkeys(tiers[0] if tiers else (), jobs))
     return chosen

@@ -124,6 +124,11 @@ class PoolPilots:
             return _empty(pilot, measured) if pilot.in_pool and not pilot.payloads else None
         return EmptyPilot(ended.place, ended.submitted, ended.started or ended.since, measured)
 
+    def newest_unused(self) -> dict[str, float]:
+        """By entry, when the newest pilot was submitted that is in the pool and has had no payload."""
+        unused = (pilot for pilot in self.live.values() if pilot.in_pool and not pilot.payloads)
+        return {p.place.entry: p.ref.submitted for p in sorted(unused, key=lambda p: p.ref.submitted)}
+
     def dismiss(
         self, entry: str, is_needed: Callable[[PilotId], bool], linger: float, now: float
     ) -> list[PilotId]:

@@ -16,6 +16,8 @@ from broker.model.slots import Shape
 _ONE_PILOT_IN = 10  # At most so many drain for a turn.
 _MOST_JOBS_EACH = 10  # Then the smaller jobs get the pilot back.
 
+Accepting = Sequence[tuple[Followed, JoinedPilot]]
+
 
 @dataclass
 class Turn:
@@ -54,13 +56,22 @@ class Turns:
             else:
                 self.current = None
             return
-        for jobs in sorted(waiting, key=lambda jobs: jobs.unmoved_since):
-            if self._is_passed_over(jobs, outlooks):
-                self.current = self._keep_pilots(jobs, rooms, now) or self._retire(
-                    jobs, outlooks, rooms, config, now
-                )
-                if self.current:
-                    return
+        has_pilot_in_sight = {entry for entry, each in outlooks.items() if each.supply.room or each.starting}
+        passed_over = [
+            jobs
+            for jobs in waiting
+            if has_pilot_in_sight.isdisjoint(jobs.needs) and self._is_passed_over(jobs, outlooks)
+        ]
+        accepting = self._accepting(now) if passed_over else []
+        # Most groups are no larger than what runs, and this rules them out without a look at each pilot.
+        payloads = {each for _, shown in accepting for each in shown.payloads}
+        smallest = Shape(*map(min, zip(*payloads, strict=True))) if payloads else None
+        for jobs in sorted(passed_over, key=lambda jobs: jobs.unmoved_since):
+            if smallest and not all(_covers(smallest, need) for need in set(jobs.needs.values())):
+                self.current = _keep_pilots(jobs, accepting, rooms, now)
+            self.current = self.current or _retire(jobs, accepting, outlooks, rooms, config, now)
+            if self.current:
+                return
 
     def _follow(self, turn: Turn, supply: Supply, config: Config, now: float) -> None:
         """Ends the turn once it has served its jobs, or can no longer."""
@@ -75,56 +86,56 @@ class Turns:
                 self._not_before[turn.jobs.firsts[0]] = now + wait
 
     def _is_passed_over(self, jobs: Waiting, outlooks: Mapping[str, Outlook]) -> bool:
-        """No slot or pilot is in sight for it, and a pilot's worth of other jobs has started meanwhile."""
+        """No slot is free for it, and a pilot's worth of other jobs has started meanwhile."""
         if jobs.has_slot or jobs.slowdown or not jobs.needs or jobs.firsts[0] in self._not_before:
             return False
-        own = [outlooks[entry] for entry in jobs.needs]
         passed = self._pilots.payloads - jobs.payloads_before
-        return not any(each.supply.room or each.starting for each in own) and passed >= min(
-            e.offer.shape.cpus for e in own
-        )
+        return passed > 0 and any(passed >= outlooks[entry].offer.shape.cpus for entry in jobs.needs)
 
-    def _accepting(self, now: float) -> list[tuple[Followed, JoinedPilot]]:
+    def _accepting(self, now: float) -> Accepting:
         """The pilots that take jobs, those with the fewest payloads first."""
         found = ((p, p.in_pool) for p in self._pilots.live.values() if p.in_pool and p.in_pool.work)
         return sorted((each for each in found if each[1].retires > now), key=lambda e: len(e[1].payloads))
 
-    def _keep_pilots(self, jobs: Waiting, rooms: Mapping[str, Room], now: float) -> Turn | None:
-        """Pilots that are large enough take no smaller job meanwhile."""
-        accepting, kept = self._accepting(now), []
-        for pilot, shown in accepting:
-            need = jobs.needs.get(pilot.place.entry)
-            # Where any slot that comes free would do, it is the pool that prefers the other jobs.
-            if need and shown.shape.holds(need) and not all(_covers(each, need) for each in shown.payloads):
-                kept.append((pilot, need))
-        if not (kept := kept[: max(min(jobs.number, len(accepting) // _ONE_PILOT_IN), 1)]):
-            return None
-        orders = {p.id: Order(min_cpus=n.cpus, min_memory=n.memory, min_gpus=n.gpus) for p, n in kept}
-        entry = kept[0][0].place.entry
-        return Turn(jobs, now, entry, orders, _text(jobs, entry, rooms, orders, "closed to smaller jobs"))
 
-    def _retire(
-        self,
-        jobs: Waiting,
-        outlooks: Mapping[str, Outlook],
-        rooms: Mapping[str, Room],
-        config: Config,
-        now: float,
-    ) -> Turn | None:
-        """Its entries have no pilot, because those of other entries fill a limit that they share."""
-        if any(outlooks[entry].supply.started for entry in jobs.needs):
-            return None
-        for entry in sorted(jobs.needs, key=lambda entry: outlooks[entry].supply.rank):
-            limit, orders = rooms[entry].limit, {}
-            lacking = {"max_total": 1, "max_cores": outlooks[entry].offer.shape.cpus}.get(limit.code, 0)
-            for pilot, shown in self._accepting(now):
-                if lacking > 0 and limit.scope in config.scopes_of(pilot.place):
-                    orders[pilot.id] = Order(retire_at=now)
-                    lacking -= shown.shape.cpus
-            if orders and lacking <= 0:
-                text = _text(jobs, entry, rooms, orders, "retiring to make room")
-                return Turn(jobs, now, entry, orders, text, limit.scope)
+def _keep_pilots(jobs: Waiting, accepting: Accepting, rooms: Mapping[str, Room], now: float) -> Turn | None:
+    """Pilots that are large enough take no smaller job meanwhile."""
+    kept = []
+    for pilot, shown in accepting:
+        need = jobs.needs.get(pilot.place.entry)
+        # Where any slot that comes free would do, it is the pool that prefers the other jobs.
+        if need and shown.shape.holds(need) and not all(_covers(each, need) for each in shown.payloads):
+            kept.append((pilot, need))
+    if not (kept := kept[: max(min(jobs.number, len(accepting) // _ONE_PILOT_IN), 1)]):
         return None
+    orders = {p.id: Order(min_cpus=n.cpus, min_memory=n.memory, min_gpus=n.gpus) for p, n in kept}
+    entry = kept[0][0].place.entry
+    return Turn(jobs, now, entry, orders, _text(jobs, entry, rooms, orders, "closed to smaller jobs"))
+
+
+def _retire(
+    jobs: Waiting,
+    accepting: Accepting,
+    outlooks: Mapping[str, Outlook],
+    rooms: Mapping[str, Room],
+    config: Config,
+    now: float,
+) -> Turn | None:
+    """Its entries have no pilot, because those of other entries fill a limit that they share."""
+    if any(outlooks[entry].supply.started for entry in jobs.needs):
+        return None
+    for entry in sorted(jobs.needs, key=lambda entry: outlooks[entry].supply.rank):
+        limit, orders = rooms[entry].limit, {}
+        lacking = {"max_total": 1, "max_cores": outlooks[entry].offer.shape.cpus}.get(limit.code, 0)
+        # A limit of the entry alone is not filled by other entries.
+        for pilot, shown in accepting if lacking and limit.scope.entry is None else ():
+            if lacking > 0 and limit.scope in config.scopes_of(pilot.place):
+                orders[pilot.id] = Order(retire_at=now)
+                lacking -= shown.shape.cpus
+        if orders and lacking <= 0:
+            text = _text(jobs, entry, rooms, orders, "retiring to make room")
+            return Turn(jobs, now, entry, orders, text, limit.scope)
+    return None
 
 
 def _covers(payload: Shape, need: Shape) -> bool:

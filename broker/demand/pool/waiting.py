@@ -1,12 +1,13 @@
 """Follows groups of idle jobs over time, and slows those whose pilots leave without starting them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from broker.config.tables import BackoffSettings
 from broker.demand.pool.forecast import Forecast
 from broker.demand.pool.messages import GroupResult, JobGroup
+from broker.demand.pool.packing import Availability
 from broker.demand.pool.pilots import EmptyPilot, Followed
 from broker.model.slots import Shape
 from broker.model.units import format_time
@@ -14,6 +15,8 @@ from broker.policy.backoff import wait_after
 
 _LONGER = 4  # Times a sub-entry's back-off, since an empty pilot costs more than a refusal.
 _MOST_NOTICES = 20
+_MOST_EXCUSED = 3  # Empty pilots in a row, at an entry whose other pilots start the jobs.
+_TAKEN_WITHIN = 600.0  # Seconds. A free slot that has started none of the jobs by then is not going to.
 
 
 def longest_wait(settings: BackoffSettings) -> float:
@@ -45,6 +48,7 @@ class Waiting:
     asks: set[str] = field(default_factory=set)
     asked_until: dict[str, float] = field(default_factory=dict)  # By entry.
     avoided_until: dict[str, float] = field(default_factory=dict)
+    excused: Counter[str] = field(default_factory=Counter)  # By entry: one for each pilot that served them.
     slowdown: Slowdown | None = None
 
     def counted(self, now: float) -> int | None:
@@ -54,6 +58,20 @@ class Waiting:
 
     def avoids(self, now: float) -> frozenset[str]:
         return frozenset(entry for entry, until in self.avoided_until.items() if now < until)
+
+    def ignores(self, forecast: Forecast, now: float) -> tuple[Availability, ...]:
+        """The slots that these jobs no longer count on. Slowed ones need a new pilot to prove themselves."""
+        waited = now - self.unmoved_since
+        ignored = [Availability.FREE] if self.slowdown or waited > _TAKEN_WITHIN else []
+        if self.slowdown or waited > forecast.horizon(self.needs):  # The forecast was wrong about them.
+            ignored.append(Availability.SOON_FREE)
+        return tuple(ignored)
+
+    def awaits_verdict(self, unused: Mapping[str, float]) -> bool:
+        """Their one pilot has come, and has yet to start a job or leave."""
+        if self.slowdown is None or self.slowdown.allowed > 1:
+            return False
+        return any(self.slowdown.until <= unused.get(e, 0) <= at for e, at in self.asked_until.items())
 
 
 class WaitingJobs:
@@ -84,6 +102,9 @@ class WaitingJobs:
                 continue
             if pilot.dismissed and (moving or jobs.has_slot):  # They had other slots.
                 continue
+            if moving and jobs.excused[entry]:  # It may have had a broken node.
+                jobs.excused[entry] -= 1
+                continue
             jobs.avoided_until[entry] = now + settings.ceiling
             if moving and jobs.needs.keys() - jobs.avoids(now):  # The fault may be this entry's alone.
                 continue
@@ -95,10 +116,13 @@ class WaitingJobs:
 
     def got_payload(self, pilot: Followed) -> None:
         """Each new pilot that starts slowed jobs lets them ask for two more."""
-        for jobs in self._that_asked(pilot.place.entry, pilot.ref.submitted):
-            slowdown = jobs.slowdown
-            if slowdown and pilot.in_pool and jobs.unmoved_since >= (pilot.started or 0) >= slowdown.since:
-                jobs.avoided_until.pop(pilot.place.entry, None)
+        entry, started = pilot.place.entry, pilot.started or 0
+        for jobs in self._that_asked(entry, pilot.ref.submitted):
+            if jobs.unmoved_since < started:
+                continue
+            jobs.excused[entry] = min(jobs.excused[entry] + 1, _MOST_EXCUSED)
+            if (slowdown := jobs.slowdown) and pilot.in_pool and started >= slowdown.since:
+                jobs.avoided_until.pop(entry, None)
                 slowdown.allowed += 2 * pilot.in_pool.shape.cpus
                 if slowdown.allowed >= jobs.number:
                     jobs.slowdown = None
@@ -106,18 +130,22 @@ class WaitingJobs:
     def _that_asked(self, entry: str, submitted: float) -> list[Waiting]:
         return [jobs for jobs in self.by_key.values() if jobs.asked_until.get(entry, 0) >= submitted]
 
-    def weighed(self, groups: Iterable[JobGroup], forecast: Forecast, now: float) -> Iterator[JobGroup]:
-        """The groups, each with what its history allows it."""
+    def weighed(
+        self, groups: Iterable[JobGroup], forecast: Forecast, unused: Mapping[str, float], now: float
+    ) -> Iterator[JobGroup]:
+        """The groups, each with what its history allows it. `unused` is `PoolPilots.newest_unused`."""
         left = {key: jobs.counted(now) for key, jobs in self.by_key.items()}
         for group in groups:
             jobs, counted = self.by_key[group.key], left[group.key]
             if counted is not None:
                 left[group.key] = max(counted - group.number, 0)
-            # If none has started within the horizon, the forecast was wrong about these jobs.
-            can_wait = now - jobs.unmoved_since <= forecast.horizon(jobs.needs)
-            followers = forecast.followers(group.number) if can_wait and counted is None else 0
+            ignores = jobs.ignores(forecast, now)
+            if Availability.SOON_FREE in ignores:
+                followers = int(jobs.awaits_verdict(unused))
+            else:
+                followers = forecast.followers(group.number)
             yield group._replace(
-                counted=counted, avoids=jobs.avoids(now), can_wait=can_wait, followers=followers
+                counted=counted, avoids=jobs.avoids(now), ignores=ignores, followers=followers
             )
 
     def packed(self, groups: Iterable[JobGroup], results: Iterable[GroupResult]) -> None:
