@@ -34,6 +34,7 @@ _PARTS = (
     "work",
     "orders",
     "payloads",
+    "hook",
     "black_hole",
     "main",
 )

@@ -21,7 +21,8 @@ class Node:
 
     def start(self, *, user="pilot", **keys):
         variables = [f"PILOT_FILES={self.folder}", "PILOT_JOB_ID=7_1", "_CONDOR_NUM_CPUS=99"]
-        command = [TOOL, "exec", "runuser", "-u", user, "--", "env", *variables, self.write_script(**keys)]
+        command = [TOOL, "exec", "runuser", "-u", user, "--", "env", *variables]
+        command += ["sh", "-c", '"$0"; exit', self.write_script(**keys)]  # Else runuser would stop with it.
         with (self.folder / "stdout").open("w") as stdout, (self.folder / "stderr").open("w") as stderr:
             self.process = subprocess.Popen(command, stdout=stdout, stderr=stderr)
         return self

@@ -1,5 +1,7 @@
 """A glidein tells a node on which every job fails from jobs that fail by themselves."""
 
+import pytest
+
 from tests.waiting import eventually
 
 # Needs what a job has, and refuses what one job asks for.
@@ -59,6 +61,30 @@ def test_a_wrapper_that_refuses_only_the_test_job_is_no_black_hole(node, user):
     user.submit(4, script="echo ok; exit 1")
     node.start(settings=with_wrapper(node, 'case $* in *ok*) exec "$@";; esac; exit 1'))
     eventually(lambda: len(user.history("ProcId")) == 5)
+    node.signal("TERM")
+    assert node.ending()[0] == 0
+
+
+@pytest.mark.parametrize(
+    "needs",
+    ['test "$WORDS" = "it\'s a \\"b\\"" || exit 1', "case $* in *ran*) ;; *) exit 2;; esac"],
+    ids=["environment", "arguments"],
+)
+def test_failing_jobs_under_a_wrapper_that_needs_a_real_job_are_no_black_hole(node, user, needs):
+    user.submit(8, script="echo ran; exit 1", environment='"A=1 WORDS=\'it\'\'s a ""b""\'"')
+    node.start(shape={"cpus": 4}, settings=with_wrapper(node, f'{needs}\nexec "$@"'))
+    eventually(lambda: user.history("NumShadowStarts") == [{"NumShadowStarts": 1}] * 8)
+    assert user.outputs() == ["ran\n"] * 8
+    node.signal("TERM")
+    assert node.ending()[0] == 0
+
+
+def test_a_wrapper_that_refuses_some_jobs_but_still_takes_others_is_no_black_hole(node, user):
+    user.submit(script="echo ok", environment="PROJECT=astro")
+    user.submit(4)
+    user.submit(script="echo ok", environment="PROJECT=astro")
+    node.start(settings=with_wrapper(node, 'test "$PROJECT" && exec "$@"'))
+    eventually(lambda: user.outputs() == ["ok\n"] * 2)
     node.signal("TERM")
     assert node.ending()[0] == 0
 

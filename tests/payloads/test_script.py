@@ -162,6 +162,25 @@ def test_a_tarball_is_downloaded_and_checked(grid, as_pilot, scratch):
     assert "404" in missing[1]
 
 
+def test_a_scratch_folder_that_cannot_run_programs_ends_it_at_once(node):
+    mount = 'mount -t tmpfs -o noexec tmpfs "$0" && exec runuser -u pilot -- "$1"'
+    command = ["unshare", "--mount", "--propagation=private", "sh", "-c", mount]
+    done = subprocess.run([*command, node.scratch, node.write_script()], capture_output=True, text=True)
+    assert done.returncode == 11
+    assert done.stderr.endswith(
+        f"cannot run programs in the scratch directory {node.scratch}: set TMPDIR in setup\n"
+    )
+
+
+def test_shell_options_of_the_setup_lines_do_not_reach_the_script(node, user):
+    user.submit(script="echo ok")
+    node.start(setup=["set -Ceuf -o pipefail", "IFS=:", "shopt -s failglob", "trap 'exit 1' ERR"])
+    eventually(lambda: node.work() and node.work().jobs == len(user.history("ProcId")) == 1)
+    node.order(RetireAt=1)
+    assert node.ending() == (0, "it retired at the broker's order")
+    assert (user.outputs(), node.work().failed) == (["ok\n"], 0)
+
+
 def test_a_node_without_htcondor_says_so(node):
     node.start(setup=["PATH=/usr/bin"])
     status, words = node.ending()

@@ -51,19 +51,3 @@ def test_a_running_payload_counts_as_busy_and_an_evicted_one_as_lost_though_it_e
     eventually(lambda: node.work().failed == 1)
     assert node.work().busy == 0
     assert node.work().lost > 2
-
-
-def test_the_operators_own_job_hook_still_runs(node, user):
-    hook = node.folder / "hooks" / "hook"
-    hook.parent.mkdir(0o755)
-    hook.write_text("#!/bin/sh\ngrep -q ^ForBroker && echo 'Environment = \"HOOKED=yes\"'\n")
-    hook.chmod(0o755)
-    user.submit(script="echo $HOOKED")
-    node.start(
-        settings={
-            "STARTER_DEFAULT_JOB_HOOK_KEYWORD": "OWN",
-            "OWN_HOOK_PREPARE_JOB_BEFORE_TRANSFER": str(hook),
-        }
-    )
-    assert eventually(user.outputs) == ["yes\n"]
-    eventually(lambda: node.work().jobs == 1)

@@ -14,13 +14,38 @@ exec {glidein_stdout}>&1 {glidein_stderr}>&2
 # Some batch systems pass no PATH, and few pass the folder of condor_master.
 export PATH=$PATH:/usr/sbin
 
-say() { printf '%s glidein: %s\n' "$(date -u +%FT%TZ)" "$*"; }
+say() { TZ=UTC0 printf '%(%FT%TZ)T glidein: %s\n' -1 "$*"; }
 leave() { glidein_ending=("$1" "$2"); exit; }
 last_line() { grep -ahE "${2:-.}" "$1" 2>/dev/null | tail -n 1 | tr -d '\000-\037' | cut -c 1-300; }
 last_output() { last_line "$glidein_dir/output"; }
 is_count() { [[ $1 =~ ^(0|[1-9][0-9]{0,14})$ ]]; }
-is_alive() { kill -0 "$1" 2>/dev/null; }
 attribute() { sed -n "/^$2 = /I{s///p;q}" "$1" 2>/dev/null; }
+
+# A zombie takes signals, but is dead.
+is_alive() {
+  local stat=''
+  read -r stat <"/proc/$1/stat"
+  [[ ${stat##*) } != Z* ]] && kill -0 "$1"
+} 2>/dev/null
+
+# end_process PID SIGNAL SECONDS. It repeats the signal, since a process that is still starting may ignore it.
+end_process() {
+  local tick
+  for ((tick = 0; tick < 50 * $3; tick++)); do
+    ((tick % 50)) || kill "-$2" "$1"
+    is_alive "$1" || return 0
+    sleep 0.02
+  done
+  kill -KILL -- "$1" "-$1"
+} 2>/dev/null
+
+# Undoes whatever in the setup lines would change the meaning of this script.
+reset_shell() {
+  set +aefuvxCE +o pipefail +o posix
+  shopt -u failglob nullglob nocasematch
+  trap '' ERR DEBUG RETURN # If they were only reset, bash would restore them as this returns.
+  unset IFS GLOBIGNORE
+}
 
 # lower VARIABLE VALUE: the smaller of the two stays. What is no count is ignored.
 lower() { ! is_count "$2" || (($2 >= ${!1})) || printf -v "$1" %s "$2"; }

@@ -37,9 +37,9 @@ find_htcondor() {
 
 setting() { "$glidein_release/bin/condor_config_val" "$1" 2>/dev/null; }
 
-# write_program NAME LINE...
+# write_program NAME LINE... With -p, bash skips BASH_ENV, through which Lmod would load for each payload.
 write_program() {
-  printf '%s\n' "#!$BASH" "$(declare -p PATH)" "${@:2}" >"$1"
+  printf '%s\n' "#!$BASH -p" "$(declare -p PATH)" "${@:2}" >"$1"
   chmod 700 "$1"
 }
 
@@ -112,13 +112,13 @@ STARTD_ATTRS = \$(STARTD_ATTRS) $(sed -n 's/^STARTD_ATTRS = //p' <<<"$glidein_at
 STARTD_ATTRS = \$(STARTD_ATTRS) GLIDEIN_Job_Id
 STARTD_PER_JOB_HISTORY_DIR = \$(LOCAL_DIR)/ended
 STARTD_CRON_JOBLIST = \$(STARTD_CRON_JOBLIST) GLIDEIN
-STARTD_CRON_GLIDEIN_EXECUTABLE = \$(LOCAL_DIR)/feeder
+STARTD_CRON_GLIDEIN_EXECUTABLE = \$(LOCAL_DIR)/cron_job
 STARTD_CRON_GLIDEIN_MODE = WaitForExit
 STARTD_CRON_GLIDEIN_PERIOD = 5
 # A small job on a large job's claim would leave the other cores unused.
 START = (\$(START)) && (DynamicSlot =!= true || (\$(MODIFY_REQUEST_EXPR_REQUESTCPUS) < Cpus) =!= true)
 # It never runs another pilot as a job.
-START = (\$(START)) && TARGET.GlideinFactory is undefined && $glidein_admits
+START = (\$(START)) && TARGET.GlideinFactory is undefined && $glidein_start_clause
 END
 }
 
@@ -127,5 +127,5 @@ prepare_htcondor() {
   configure >"$CONDOR_CONFIG"
   with_timeout 2m "$glidein_release/bin/condor_config_val" START || leave htcondor "HTCondor cannot start: $(last_output)"
   glidein_wrapper=$(setting USER_JOB_WRAPPER)
-  install_hook
+  install_hooks
 }

@@ -46,7 +46,7 @@ read_granted_time() {
 # ask_slurm RUNNER. The last job of an array has the array's id, for which squeue lists them all.
 ask_slurm() {
   local end
-  "$1" 30s env SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o '%A %e' || return
+  "$1" 30 env SLURM_TIME_FORMAT=%s squeue -h -j "$SLURM_JOB_ID" -o '%A %e' || return
   end=$(awk -v id="$SLURM_JOB_ID" '$1 == id { print $2 }' output)
   if is_count "$end" && ((end > glidein_start)); then glidein_slurm_end=$end; fi
 }
@@ -55,6 +55,6 @@ ask_slurm() {
 follow_slurm() {
   [[ $SLURM_JOB_ID ]] && ((glidein_age >= glidein_next_slurm_query)) || return 0
   glidein_next_slurm_query=$((glidein_age + 20000 * glidein_interval))
-  ask_slurm while_watching
+  ask_slurm run_and_watch
   plan_lifetime
 }

@@ -19,9 +19,8 @@ leave_if_unwanted() {
   # An order to retire may have been withdrawn since the last look.
   ((glidein_time >= glidein_to_retire && glidein_time < glidein_retires)) && look_for_order_after 500
   look_for_order_after $((1000 * glidein_interval))
-  settle_terms
-  # A starter has its folder before it asks.
-  is_idle && ! compgen -G 'execute/*' >/dev/null || return
+  update_policy
+  is_idle && ! has_starter || return
   leave_if_retired
   ((idle < 1000 * glidein_idle_timeout)) || leave fine "it left for lack of work"
   # A schedd takes a moment to send the next job on a claim.
@@ -32,16 +31,21 @@ serve() {
   while is_running; do
     watch_payloads
     leave_at_deadline
-    judge_node
+    check_for_black_hole
     answer_starters
     if is_idle; then leave_if_unwanted; else look_for_order_after $((10000 * glidein_interval)); fi
     follow_slurm
-    settle_terms
+    update_policy
     publish_if_due
-    announce_terms
+    announce_policy
     print_work_if_due
-    # Only short payloads need their ends timed closely, and the cores are theirs.
-    if ((glidein_used_cpus && glidein_age - glidein_asked_at > 60000)); then doze 0.5; else doze 0.1; fi
+    if has_request && ((!glidein_holds_starters)); then
+      sleep_or_wake 0.01 # Another wait may have taken its signal.
+    elif ((glidein_age - glidein_asked_at < 60000)); then
+      sleep_or_wake 0.1 # Only short payloads need their ends timed closely.
+    else
+      sleep_or_wake 0.5
+    fi
   done
   check_startd
   grep -qs 'No resources have been claimed' log/StartLog* && leave fine "it left for lack of work"
@@ -52,9 +56,9 @@ serve() {
 clean_up() {
   local starter
   trap '' TERM INT HUP USR1 USR2 XCPU
-  set +eu
+  reset_shell
   exec 1>&"$glidein_stdout" 2>&"$glidein_stderr"
-  [[ $glidein_child ]] && kill -TERM "$glidein_child" 2>/dev/null && wait "$glidein_child" 2>/dev/null
+  [[ $glidein_child ]] && end_process "$glidein_child" TERM 7
   count_time
   glidein_is_draining=1
   if [[ $glidein_master ]]; then
@@ -92,7 +96,7 @@ validate
 find_htcondor
 prepare_htcondor
 look_for_order with_timeout
-settle_terms
+update_policy
 leave_at_deadline
 leave_if_retired
 [[ $glidein_leave_if_idle == true ]] && leave_as_idle

@@ -6,7 +6,7 @@ run_setup() {
     glidein_number=$((glidein_number + 1))
     eval "$glidein_line" || leave setup "setup line $glidein_number failed with status $?"
   done
-  set +eu
+  reset_shell
 }
 
 check_node() {
@@ -20,6 +20,7 @@ check_node() {
   mkdir log spool execute tokens checks starting ended
   { write_program runs && ./runs; } 2>/dev/null ||
     leave node "cannot run programs in the scratch directory $scratch: set TMPDIR in setup"
+  mkfifo wake timer cron_pipe || leave node "cannot make named pipes in the scratch directory $scratch: set TMPDIR in setup"
   free=$(df -Pk . | awk 'NR == 2 { print $4 }')
   ((free >= ${glidein_disk:-102400})) ||
     leave node "$scratch has $((free / 1024)) MB free, and the pilot needs $((${glidein_disk:-102400} / 1024)) MB"

@@ -1,4 +1,4 @@
-# The broker's orders, and the terms on which the slot takes payloads.
+# The broker's orders, and the policy by which the slot takes payloads.
 
 readonly glidein_time_to_leave=5 # Seconds.
 glidein_retire_at='' glidein_end_by='' glidein_leave_if_idle=''
@@ -7,7 +7,7 @@ glidein_looked_at=0 glidein_pool_answers=1
 glidein_order=''
 
 # The part of START that changes while the glidein runs.
-readonly glidein_admits="time() < GLIDEIN_ToRetire && !GLIDEIN_Paused && $glidein_finishes_in_time \
+readonly glidein_start_clause="time() < GLIDEIN_ToRetire && $glidein_finishes_in_time \
 && (GLIDEIN_MinCpus == 0 || TARGET.RequestCpus >= GLIDEIN_MinCpus) \
 && (GLIDEIN_MinMemory == 0 || TARGET.RequestMemory >= GLIDEIN_MinMemory) \
 && (GLIDEIN_MinGPUs == 0 || (TARGET.RequestGPUs ?: 0) >= GLIDEIN_MinGPUs)"
@@ -16,7 +16,7 @@ readonly glidein_admits="time() < GLIDEIN_ToRetire && !GLIDEIN_Paused && $glidei
 look_for_order() {
   local order
   glidein_pool_answers=0
-  "$1" 10s "$glidein_release/bin/condor_status" -master \
+  "$1" 10 "$glidein_release/bin/condor_status" -master \
     -constraint "PilotOrderFor == \"$glidein_order_for/$glidein_job_id\"" -af '"order"' \
     'int(RetireAt)' 'int(EndBy)' 'LeaveIfIdle =?= true' 'MinCpus ?: 0' 'MinMemory ?: 0' 'MinGPUs ?: 0' &&
     glidein_pool_answers=1
@@ -26,18 +26,17 @@ look_for_order() {
   order=$(grep -am 1 -E '^order( [0-9a-z]+){3}( (0|[1-9][0-9]{0,9})){3}$' output)
   [[ $order == "$glidein_order" ]] && return
   glidein_order=$order
-  IFS=' ' read -r _ glidein_retire_at glidein_end_by glidein_leave_if_idle \
+  read -r _ glidein_retire_at glidein_end_by glidein_leave_if_idle \
     glidein_min_cpus glidein_min_memory glidein_min_gpus <<<"${order:-order undefined undefined false 0 0 0}"
 }
 
 # look_for_order_after MILLISECONDS since the last look. A silent collector must not hold up every job.
 look_for_order_after() {
-  ((glidein_age - glidein_looked_at < (glidein_pool_answers ? $1 : $1 + 10000))) || look_for_order while_watching
+  ((glidein_age - glidein_looked_at < (glidein_pool_answers ? $1 : $1 + 10000))) || look_for_order run_and_watch
 }
 
-# Sets the two times that hold now, and glidein_terms: the attributes that START reads.
-settle_terms() {
-  local paused=false
+# Sets the two times that hold now, and glidein_policy: the attributes that START reads.
+update_policy() {
   glidein_to_retire=$glidein_retires glidein_to_die=$glidein_dies
   if [[ $glidein_order ]]; then
     lower glidein_to_retire "$glidein_retire_at"
@@ -46,22 +45,20 @@ settle_terms() {
     lower glidein_to_retire "$glidein_to_die"
   fi
   [[ $glidein_black_hole ]] && lower glidein_to_retire "$glidein_black_hole_since"
-  [[ $glidein_trial ]] && paused=true
-  glidein_is_draining=$((glidein_time >= glidein_to_retire || glidein_trial ||
+  glidein_is_draining=$((glidein_time >= glidein_to_retire || glidein_holds_starters ||
     glidein_min_cpus || glidein_min_memory || glidein_min_gpus))
-  glidein_terms="GLIDEIN_ToRetire = $glidein_to_retire
+  glidein_policy="GLIDEIN_ToRetire = $glidein_to_retire
 GLIDEIN_ToDie = $glidein_to_die
 GLIDEIN_MinCpus = $glidein_min_cpus
 GLIDEIN_MinMemory = $glidein_min_memory
-GLIDEIN_MinGPUs = $glidein_min_gpus
-GLIDEIN_Paused = $paused"
+GLIDEIN_MinGPUs = $glidein_min_gpus"
 }
 
-# meets_terms JOB_AD. The startd has judged the job too, but perhaps before the latest order.
-meets_terms() {
-  ((glidein_time < glidein_to_retire && !glidein_trial)) || return
-  [[ $glidein_order ]] || return 0
-  { cat "$1" && echo "$glidein_terms"; } >judged.ad
-  while_watching 10s "$glidein_release/bin/condor_status" -ads judged.ad -af "${glidein_admits//TARGET./MY.}"
+# policy_allows JOB_AD. The startd has evaluated START too, but perhaps before the latest order.
+policy_allows() {
+  ((glidein_time < glidein_to_retire)) || return
+  ((glidein_min_cpus || glidein_min_memory || glidein_min_gpus || glidein_to_die < glidein_dies)) || return 0
+  { cat "$1" && echo "$glidein_policy"; } >candidate.ad
+  run_and_watch 10 "$glidein_release/bin/condor_status" -ads candidate.ad -af "${glidein_start_clause//TARGET./MY.}"
   ! grep -qx false output
 }
