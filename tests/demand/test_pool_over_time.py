@@ -207,7 +207,7 @@ async def test_a_job_that_fits_only_the_guess_tries_one_entry_at_a_time(rig, mon
     await start(rig, "".join(f"[entries.e{n}]\n" for n in range(5)), startup=5)
     rig.pool.queue.submit(Kind(Shape(1, 1, 10**12, 0)), 1, rig.clock.time())
     await rig.wait(2 * MINUTE)
-    assert sent(rig) == 3
+    assert (sent(rig), "(TARGET.Disk >= RequestDisk) fails" in notices(rig)) == (3, True)
     await rig.wait(20 * MINUTE)
     assert (sent(rig), "no entry fits 1 idle job" in notices(rig)) == (5, True)
 

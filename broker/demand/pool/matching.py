@@ -21,12 +21,20 @@ def wanted(groups: Sequence[JobGroup], free: Sequence[FreeSlot], outlooks: Seque
     spaces += sorted(to_come, key=lambda slots: slots.availability is Availability.SOON_FREE)
     sites = [entry.site for entry in entries]
 
-    jobs, fitting = [], []
+    by_name = {entry.site.entry: entry for entry in entries}
+    jobs, fitting, misfits = [], [], []
     for group, ad in zip(groups, job_ads, strict=True):
         needs = kinds.needs(ad)
         fits = {entry.site: need for entry in entries if (need := entry.need(needs))}
         jobs.append(_jobs(group, needs, fits))
         fitting.append({site.entry: need for site, need in fits.items()})
+        tried = by_name.get(group.slowed_at)
+        shown = (
+            [(kinds.ads[kind], shape) for kind, shape in tried.slots]
+            if tried and tried.site not in fits
+            else []
+        )
+        misfits.append(reasons.misfit(ad, shown) if shown and fits else "")
     pilots, placements = pack(jobs, spaces, sites)
 
     unplaced = {index: each.unplaced for index, each in enumerate(placements) if each.unplaced}
@@ -40,7 +48,7 @@ def wanted(groups: Sequence[JobGroup], free: Sequence[FreeSlot], outlooks: Seque
         [(groups[index], job_ads[index], left) for index, left in unplaced.items()],
         [(ad, shape) for (_, shape), ad in distinct.items()],
     )
-    return PoolDemand(pilots, list(map(GroupResult, fitting, placements)), sentences)
+    return PoolDemand(pilots, list(map(GroupResult, fitting, placements, misfits)), sentences)
 
 
 def _space(slot: FreeSlot, kinds: "_SlotKinds") -> Slots:

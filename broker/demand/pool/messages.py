@@ -64,6 +64,7 @@ class JobGroup(NamedTuple):
     key: str  # Stays the same from one reading to the next. Groups that differ in little may share it.
     # Set by the source, from how these jobs have fared.
     counted: int | None = None  # The most of them that may ask for pilots.
+    slowed_at: str = ""  # The entry whose empty pilot slowed them.
     avoids: frozenset[str] = frozenset()
     ignores: tuple[Availability, ...] = ()  # Slots that they do not count on.
     followers: int = 0  # So many take free slots, but ask for no pilot.
@@ -72,6 +73,7 @@ class JobGroup(NamedTuple):
 class GroupResult(NamedTuple):
     needs: Mapping[str, Shape]  # What one job takes of a pilot, at each entry that it fits.
     placement: Placement
+    misfit: str = ""  # Why they do not fit at `slowed_at`, if they do not.
 
 
 class PoolDemand(NamedTuple):

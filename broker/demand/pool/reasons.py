@@ -29,7 +29,7 @@ def explain(unmatched: Sequence[tuple[JobGroup, ClassAd, int]], slots: Sequence[
     numbers: Counter[str] = Counter()
     examples: dict[str, list[str]] = defaultdict(list)
     for group, ad, left in unmatched:
-        reason = _reason(ad, slots)
+        reason = misfit(ad, slots)
         numbers[reason] += left
         examples[reason].append(group.first)
     shown = numbers.most_common(_MOST_REASONS)
@@ -57,7 +57,8 @@ def may_fit(job: ClassAd, offered: ClassAd, offer: Offer) -> bool:
     )
 
 
-def _reason(job: ClassAd, slots: Sequence[Slot]) -> str:
+def misfit(job: ClassAd, slots: Sequence[Slot]) -> str:
+    """Why the job fits none of these slots."""
     if not slots:
         return "no entry that this source may use has a pilot for the client"
     needs = [ads.need_of(job, ad) for ad, _ in slots]

@@ -17,6 +17,10 @@ _LONGER = 4  # Times a sub-entry's back-off, since an empty pilot costs more tha
 _MOST_NOTICES = 20
 _MOST_EXCUSED = 3  # Empty pilots in a row, at an entry whose other pilots start the jobs.
 _TAKEN_WITHIN = 600.0  # Seconds. A free slot that has started none of the jobs by then is not going to.
+_NO_CLAUSE_FAILS = (
+    "No clause of their requirements is known to fail there: "
+    "look for a concurrency limit, a quota or a firewall"
+)
 
 
 def longest_wait(settings: BackoffSettings) -> float:
@@ -45,6 +49,7 @@ class Waiting:
     # From the last packing.
     needs: Mapping[str, Shape] = field(default_factory=dict)
     has_slot: bool = False
+    misfit: str = ""
     asks: set[str] = field(default_factory=set)
     asked_until: dict[str, float] = field(default_factory=dict)  # By entry.
     avoided_until: dict[str, float] = field(default_factory=dict)
@@ -145,17 +150,22 @@ class WaitingJobs:
             else:
                 followers = forecast.followers(group.number)
             yield group._replace(
-                counted=counted, avoids=jobs.avoids(now), ignores=ignores, followers=followers
+                slowed_at=jobs.slowdown.entry if jobs.slowdown else "",
+                counted=counted,
+                avoids=jobs.avoids(now),
+                ignores=ignores,
+                followers=followers,
             )
 
     def packed(self, groups: Iterable[JobGroup], results: Iterable[GroupResult]) -> None:
         for jobs in self.by_key.values():
-            jobs.needs, jobs.has_slot, jobs.asks = {}, False, set()
-        for group, (needs, placement) in zip(groups, results, strict=True):
+            jobs.needs, jobs.has_slot, jobs.asks, jobs.misfit = {}, False, set(), ""
+        for group, (needs, placement, misfit) in zip(groups, results, strict=True):
             jobs = self.by_key[group.key]
             jobs.needs = {**jobs.needs, **needs}
             jobs.has_slot |= placement.has_slot
             jobs.asks |= placement.entries
+            jobs.misfit = jobs.misfit or misfit
 
     def notices(self, now: float) -> Iterator[tuple[str, str]]:
         """An entry and a sentence for each slowed group. Jobs that fit no entry have a better reason."""
@@ -166,9 +176,9 @@ class WaitingJobs:
                 if now < slowdown.until
                 else "they get pilots a few at a time"
             )
+            cause = f"The job does not fit there: {jobs.misfit}" if jobs.misfit else _NO_CLAUSE_FAILS
             text = (
                 f"{jobs.number} idle job{'s' * (jobs.number != 1)}, such as {jobs.firsts[0]}, did not start "
-                f"on pilots at {slowdown.entry}, so {pace}. No clause of their requirements is known to "
-                "fail there: look for a concurrency limit, a quota or a firewall"
+                f"on pilots at {slowdown.entry}, so {pace}. {cause}"
             )
             yield slowdown.entry, text
