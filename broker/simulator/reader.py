@@ -52,7 +52,13 @@ class ModelReader(Worker):
                 FreeSlot(_slot_ad(g, now), g.free, key) for key, g in joined.items() if min(g.free[:2]) > 0
             ],
             joined={
-                key: JoinedPilot(g.shape, [each.kind.need for each in g.running], g.retires, g.report())
+                key: JoinedPilot(
+                    g.shape,
+                    [each.kind.need for each in g.running],
+                    g.retires,
+                    g.report(),
+                    g.order.min_cpus > 0,
+                )
                 for key, g in joined.items()
             },
             new_slots={

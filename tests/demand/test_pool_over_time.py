@@ -269,6 +269,16 @@ async def test_priority_goes_before_the_price(rig):
 
 
 @simulated
+async def test_a_pilot_that_was_kept_for_a_large_job_goes_back_to_the_small_ones(rig):
+    await start(rig, ENTRY + "limits = { max_total = 1 }\n")
+    rig.submit(500, runtime=10 * MINUTE, spread=0.5)
+    rig.submit(cpus=4, at=10 * MINUTE, runtime=1)
+    await rig.wait(HOUR)
+    assert None not in waits(rig, cpus=4)
+    assert (sent(rig), rig.pool.queue.count_waiting() < 490) == (1, True)
+
+
+@simulated
 async def test_small_pilots_retire_for_a_large_job_under_a_limit_that_they_share(rig):
     entries = "[entries.e]\n[entries.large]\npilot = { cpus = 8 }\npriority = -1\n"
     await start(rig, entries + "[clients.c.limits]\nmax_cores = 12\n")

@@ -193,5 +193,5 @@ def test_plan_never_migrates_the_database(daemons, url):
     assert json.loads(daemon.command("plan", "--json").stdout)["decisions"][0]["submit"] == 5
     with psycopg.connect(url, autocommit=True) as database:
         assert database.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'public'").fetchall() == []
-        database.execute("CREATE TABLE alembic_version AS SELECT 'older' AS version_num")
-    assert "of another version" in daemon.command("plan").stderr
+        database.execute("CREATE TABLE alembic_version AS SELECT '9999' AS version_num")
+    assert "has format 9999, from a newer pilot-broker" in daemon.command("plan").stderr

@@ -72,7 +72,7 @@ def without_the_stored_intent(patch):
 
 def without_settle(patch):
     conclude = Tracker.conclude
-    patch.setattr(Tracker, "conclude", lambda self, endings, began, _: conclude(self, endings, began, 0))
+    patch.setattr(Tracker, "conclude", lambda *arguments: conclude(*arguments[:-1], 0))
 
 
 def with_errors_as_empty_queues(patch):

@@ -45,6 +45,7 @@ class JoinedPilot(NamedTuple):
     payloads: Sequence[Shape]  # Those that run.
     retires: float
     work: Work | None
+    is_reserved: bool = False  # It still shows an order to take only large jobs.
 
 
 class PoolState(NamedTuple):

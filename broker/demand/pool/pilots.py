@@ -136,7 +136,9 @@ class PoolPilots:
         joined = self.by_entry[entry].joined
         for pilot in joined:
             shown = pilot.in_pool
-            is_spare = shown and shown.work and not shown.payloads and not is_needed(pilot.id)
+            # Smaller jobs may be waiting for a reserved one to open again.
+            is_idle = shown and shown.work and not shown.payloads and not shown.is_reserved
+            is_spare = is_idle and not is_needed(pilot.id)
             pilot.spare_since = (pilot.spare_since or now) if is_spare else None
             pilot.dismissed = pilot.spare_since is not None and now - pilot.spare_since >= linger
         return [pilot.id for pilot in joined if pilot.dismissed]

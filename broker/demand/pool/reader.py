@@ -101,7 +101,8 @@ def _joined(slots: Sequence[ClassAd]) -> JoinedPilot:
     retires = ads.number(first, "GLIDEIN_ToRetire") or slot.NEVER
     # On a claim that is reused, only the dynamic slot's ad is sent anew.
     reports = filter(None, (parse_work(_text(ad, slot.WORK)) for ad in slots))
-    return JoinedPilot(shape, payloads, retires, max(reports, key=lambda work: work.age, default=None))
+    work = max(reports, key=lambda work: work.age, default=None)
+    return JoinedPilot(shape, payloads, retires, work, ads.number(first, "GLIDEIN_MinCpus") > 0)
 
 
 def _room(ad: ClassAd, busy: Iterable[Shape]) -> Shape:

@@ -62,4 +62,9 @@ async def test_a_pilot_held_for_its_credential_runs_on_and_a_release_finds_it_ag
     await driver.backend.release([pilot])
     await driver.reach([pilot], State.RUNNING)
     assert driver.view[pilot.job_id].site_job_id == copy
-    assert [ad["NumJobStarts"] for ad in grid.condor_q(broker_name, "NumJobStarts", schedd="ce@grid")] == [1]
+
+    def starts():
+        return [ad["NumJobStarts"] for ad in grid.condor_q(broker_name, "NumJobStarts", schedd="ce@grid")]
+
+    await eventually_async(lambda: starts() != [0])  # The shadow counts a start some time after it.
+    assert starts() == [1]
