@@ -20,11 +20,11 @@ leave_if_unwanted() {
   ((glidein_time >= glidein_to_retire && glidein_time < glidein_retires)) && look_for_order_after 500
   look_for_order_after $((1000 * glidein_interval))
   update_policy
-  is_idle && ! has_starter || return
+  # A schedd takes a moment to send the next job on a claim. If it finds no startd, that job is stuck a while.
+  is_idle && ! has_starter && ((idle >= 500)) || return
   leave_if_retired
   ((idle < 1000 * glidein_idle_timeout)) || leave fine "it left for lack of work"
-  # A schedd takes a moment to send the next job on a claim.
-  [[ $glidein_leave_if_idle == true ]] && ((glidein_looked_at > glidein_idle_since && idle >= 500)) && leave_as_idle
+  [[ $glidein_leave_if_idle == true ]] && ((glidein_looked_at > glidein_idle_since)) && leave_as_idle
 }
 
 serve() {
