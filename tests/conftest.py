@@ -10,6 +10,7 @@ import pytest
 
 from tests.daemon import Daemon
 from tests.grid import WORKER, WORKERS, Grid, is_up, own_copy
+from tests.payloads.glideins import User
 from tests.postgres import Postgres
 from tests.sshd import Sshd
 
@@ -160,3 +161,10 @@ def daemons(request, scratch, broker_name):
         daemon.kill()
         daemon.end_local_pilots()
         print(daemon.log[-8000:])
+
+
+@pytest.fixture
+def user(grid, scratch, broker_name):
+    user = User(grid, scratch, broker_name)
+    yield user
+    user.remove_jobs()

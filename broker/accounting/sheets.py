@@ -13,6 +13,7 @@ from broker.accounting.plots import Plot, page
 from broker.accounting.sizing import Saving, Sizing
 from broker.accounting.totals import Faults, Key, Totals, sum_of
 from broker.model.units import format_duration, iso_duration, megabytes
+from broker.policy.usage import USES
 
 Record = dict[str, Any]
 Figures = Mapping[str, Callable[[Record], str]]  # By the table's heading: formats one cell of a row.
@@ -118,20 +119,12 @@ def use_sheet(
 
 def _work_figures(core_hours: float) -> Figures:
     hours = f"{{:,.{2 if core_hours < 100 else 1 if core_hours < 10_000 else 0}f}}".format
-    uses = {
-        "busy": "busy",
-        "start-up": "startup",
-        "waiting": "waiting",
-        "draining": "draining",
-        "lost": "failed",
-        "unknown": "unmeasured",
-    }
     return {
         "payloads": _column("payload_jobs"),
         "failed": _column("payload_failed"),
         "empty": _column("empty_pilots"),
         "efficiency": _column("efficiency", "{:.0%}".format),
-        **{heading: _column(f"{use}_core_hours", hours) for heading, use in uses.items()},
+        **{heading: _column(f"{use}_core_hours", hours) for heading, use in USES.items()},
     }
 
 

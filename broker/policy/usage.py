@@ -7,6 +7,15 @@ from broker.model.pilots import Outcome
 from broker.model.records import Pilot
 
 _LARGEST_NODE = 4096  # Cores. A report that claims more is not believed.
+# Each use of core time: its heading in a table, and its name in a field.
+USES = {
+    "busy": "busy",
+    "start-up": "startup",
+    "waiting": "waiting",
+    "draining": "draining",
+    "lost": "failed",
+    "unknown": "unmeasured",
+}
 
 
 class Usage(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from broker.accounting import plots
 from broker.model.units import format_duration
+from broker.policy.usage import USES
 from broker.simulator.run import JobsResult, Result
 
 _PLOTTED = {
@@ -12,14 +13,6 @@ _PLOTTED = {
     "unmet": ("Requested, but not queued", "pilots"),
     "running_jobs": ("Running jobs", "jobs"),
     "waiting_jobs": ("Waiting jobs", "jobs"),
-}
-_USES = {
-    "busy": "busy",
-    "start-up": "startup",
-    "waiting": "waiting",
-    "draining": "draining",
-    "lost": "failed",
-    "unknown": "unmeasured",
 }
 
 
@@ -56,7 +49,7 @@ def _job_figures(work: Mapping[str, float | None], jobs: JobsResult) -> dict[str
 
     return {
         "efficiency": known("efficiency", ".1%"),
-        **{f"  {title} core hours": known(f"{use}_core_hours", ",.1f") for title, use in _USES.items()},
+        **{f"  {title} core hours": known(f"{use}_core_hours", ",.1f") for title, use in USES.items()},
         "empty pilots": known("empty_pilots", ","),
         "jobs finished": f"{jobs.finished:,}",
         "jobs restarted": f"{jobs.restarted:,}",

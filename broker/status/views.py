@@ -116,7 +116,7 @@ class Warnings(Reply):
 class Finding(Reply):
     """`code` is a decision's, or one of:
 
-    no_request, not_served, source, refused, waiting, stalled, held, at_site, leaving, ended,
+    no_request, not_served, source, refused, waiting, stalled, held, at_site, leaving, ended, learnt,
     retiring, orders.
     """
 

@@ -8,17 +8,10 @@ import pytest
 
 from tests.daemon import static
 from tests.grid import TOOL
-from tests.payloads.glideins import ON_LOOPBACK, User, write_token
+from tests.payloads.glideins import ON_LOOPBACK, write_token
 from tests.waiting import eventually
 
 FACTORY = {"type": "htcondor", "schedd": "factory@grid"}
-
-
-@pytest.fixture
-def user(grid, scratch, broker_name):
-    user = User(grid, scratch, broker_name)
-    yield user
-    user.remove_jobs()
 
 
 @pytest.fixture

@@ -2,15 +2,8 @@
 
 import pytest
 
-from tests.payloads.glideins import ON_LOOPBACK, User, write_token
+from tests.payloads.glideins import ON_LOOPBACK, write_token
 from tests.waiting import eventually
-
-
-@pytest.fixture
-def user(grid, scratch, broker_name):
-    user = User(grid, scratch, broker_name)
-    yield user
-    user.remove_jobs()
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 import pytest
 
-from tests.payloads.glideins import User
 from tests.payloads.node import Node
 
 
@@ -12,10 +11,3 @@ def node(grid, scratch, broker_name):
         node.signal("TERM")
         node.process.wait(timeout=60)
     node.withdraw_order()
-
-
-@pytest.fixture
-def user(grid, scratch, broker_name):
-    user = User(grid, scratch, broker_name)
-    yield user
-    user.remove_jobs()

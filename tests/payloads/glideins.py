@@ -86,28 +86,14 @@ class User:
         return [int(status) for status in self.grid.run("condor_q", *query).split()]
 
     def history(self, *attributes):
-        query = (
-            "-name",
-            self.schedd,
-            "-constraint",
-            self.constraint,
-            "-json",
-            "-attributes",
-            ",".join(attributes),
-        )
-        return json.loads(self.grid.run("condor_history", *query) or "[]")
+        return self._ads(["condor_history"], attributes)
 
     def queue(self, *attributes):
-        query = (
-            "-name",
-            self.schedd,
-            "-constraint",
-            self.constraint,
-            "-json",
-            "-attributes",
-            ",".join(attributes),
-        )
-        return json.loads(self.grid.run("condor_q", "-allusers", *query) or "[]")
+        return self._ads(["condor_q", "-allusers"], attributes)
+
+    def _ads(self, command, attributes):
+        query = "-name", self.schedd, "-constraint", self.constraint, "-attributes", ",".join(attributes)
+        return json.loads(self.grid.run(*command, "-json", *query) or "[]")
 
     def outputs(self):
         return [text for path in sorted(self.folder.glob("out.*")) if (text := path.read_text())]
