@@ -93,10 +93,9 @@ def test_a_retired_glidein_finishes_its_jobs_starts_none_and_leaves(
     ended = "SELECT outcome, exit_code FROM pilots WHERE outcome IS NOT NULL"
     assert eventually(lambda: daemon.rows(ended), timeout=240) == [{"outcome": "completed", "exit_code": 0}]
     assert user.outputs() == ["ok\n"] * 4
-    waiting = grid.run(
-        "condor_q", "-allusers", "-constraint", user.constraint, "-af", "JobStatus", "NumJobStarts"
-    )
-    assert waiting == "1 0\n" * 8
+    # A job that the schedd offered on a reused claim shows as running until its shadow has given up.
+    eventually(lambda: user.statuses() == [1] * 8, pause=1)
+    assert user.queue("NumJobStarts") == [{"NumJobStarts": 0}] * 8
     eventually(lambda: daemon.name not in grid.run("condor_status", "-master", "-af", "PilotOrderFor"))
     assert (scratch / "pool.token").read_text().split(".")[2].strip() not in daemon.log
 
@@ -180,7 +179,9 @@ def isolated_node(grid, scratch, broker_name):
 
 def test_a_glidein_that_no_connection_can_reach_runs_a_job(grid, isolated_node, daemons, user, config):
     there = f'TARGET.PrivateNetworkName =?= "{user.broker_name}"'
-    daemon = daemons(config(FACTORY, {"submit": {"requirements": there}})).start()
+    settings = config(FACTORY, {"submit": {"requirements": there}})
+    # Pool demand would send the glidein away as soon as it is idle.
+    daemon = daemons(settings | {"demand": [static("astro", "north", 1, total=1)]}).start()
     user.submit(script="readlink /proc/self/ns/net")
     [namespace] = eventually(user.outputs, timeout=240, pause=1)
     assert namespace.startswith("net:")
@@ -190,6 +191,7 @@ def test_a_glidein_that_no_connection_can_reach_runs_a_job(grid, isolated_node, 
     address = slot["MyAddress"].strip("<").partition("?")[0]
     assert "Connection refused" in grid.run("sh", "-c", f"socat /dev/null TCP:{address} 2>&1", check=False)
 
+    daemon.command("pause", "north")
     master = slot["Name"].partition("@")[2]
     eventually(lambda: grid.run("condor_off", "-master", "-name", master))  # Its ad comes after the slot's.
     eventually(lambda: daemon.rows("SELECT outcome FROM pilots") == [{"outcome": "completed"}])
