@@ -32,6 +32,7 @@ class BrokerSettings(Table):
     state_dir: FilePath = Path("/var/lib/pilot-broker")
     interval: Period = 30.0
     include: Items[str] = ()
+    overlay: Items[str] = ()
     retention: Period = 90 * 86400.0
     database: Annotated[SecretStr, Field(strict=False)] | None = None
 
