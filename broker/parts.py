@@ -16,7 +16,7 @@ from broker.config.errors import ConfigError, Problem
 from broker.config.layers import Unavailable
 from broker.config.loader import Draft
 from broker.demand.protocol import Source
-from broker.model.pilots import Place
+from broker.model.pilots import Ending, Place
 from broker.model.requests import Request
 from broker.payloads.protocol import Payload
 from broker.policy.prices import price_of, tier_of
@@ -126,6 +126,13 @@ def read_output(logs: Logs) -> Logs:
     return logs
 
 
+def read_ending(ending: Ending, stdout: str) -> Ending:
+    for name in _PAYLOADS:
+        ending = _payload(name).read_ending(ending, stdout)
+    return ending
+
+
+@cache
 def _payload(name: str) -> Payload:
     payload: Payload = resolve_name(_PAYLOADS[name])()
     return payload

@@ -1,13 +1,12 @@
 """Reads pilots' output, which may be huge, missing or not text."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from broker.backends.protocol import REPORT_BYTES, Logs
+from broker.backends.protocol import OUTPUT_BYTES, Logs
 from broker.model.pilots import Ending, Outcome, PilotRef
-from broker.model.work import Work, last_work
 
 LOG_BYTES = 1024**2
 MESSAGE_BYTES = 500
@@ -32,10 +31,9 @@ def read_logs(stdout: Path, stderr: Path) -> Logs:
     return Logs(tail(stdout), tail(stderr))
 
 
-def read_reports(pilots: Iterable[PilotRef], log_dir: Callable[[str], Path]) -> dict[PilotRef, Work]:
-    """As `Backend.reports`, from output on this machine."""
-    files = ((pilot, log_files(log_dir(pilot.batch), pilot.job_id)[0]) for pilot in pilots)
-    return {pilot: work for pilot, stdout in files if (work := last_work(tail(stdout, REPORT_BYTES)))}
+def read_outputs(files: Mapping[PilotRef, Sequence[Path]]) -> dict[PilotRef, str]:
+    """As `Backend.outputs`, from each pilot's standard output and error on this machine."""
+    return {pilot: text for pilot, (stdout, _) in files.items() if (text := tail(stdout, OUTPUT_BYTES))}
 
 
 def with_last_line(ending: Ending, stderr: str) -> Ending:

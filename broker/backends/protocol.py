@@ -12,13 +12,12 @@ from broker.config.fields import Table
 from broker.config.tables import BackendSettings, Credentials, PilotSettings
 from broker.model.pilots import Ending, PilotRef, Place
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
-from broker.model.work import Work, last_work
 
 SettingsT = TypeVar("SettingsT", bound=BackendSettings)
 OptionsT = TypeVar("OptionsT", bound=Table)
 
 BROKERS_ACCOUNT = "the broker's own"
-REPORT_BYTES = 4096  # The end of a pilot's standard output, in which its last report must lie.
+OUTPUT_BYTES = 16 * 1024  # The end of a pilot's standard output, which has its last report or its result.
 CREDENTIAL_VARIABLES = {"scitoken_file": "BEARER_TOKEN_FILE", "proxy_file": "X509_USER_PROXY"}
 
 
@@ -161,14 +160,14 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
         """The end of a pilot's output, as far as it has come back."""
         return Logs()
 
-    async def reports(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Work]:
-        """The last report in each ended pilot's output. Override it where `logs` costs a call for each."""
+    async def outputs(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, str]:
+        """The last OUTPUT_BYTES of ended pilots' standard output. Override it where `logs` costs a call."""
         found = {}
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.timeout):
                 for pilot in pilots:
-                    if work := last_work((await self.logs(pilot)).stdout[-REPORT_BYTES:]):
-                        found[pilot] = work
+                    if stdout := (await self.logs(pilot)).stdout:
+                        found[pilot] = stdout[-OUTPUT_BYTES:]
         return found
 
     async def clean_up(self, batches: Sequence[str]) -> None:

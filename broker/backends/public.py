@@ -4,17 +4,25 @@ from broker.backends.cluster import templates
 from broker.backends.cluster.backend import ClusterBackend, array_ids, match_pilots, walltime_finding
 from broker.backends.cluster.login import Command
 from broker.backends.cluster.settings import ClusterSettings
-from broker.backends.protocol import BROKERS_ACCOUNT, Backend, BackendError, Batch, Finding, Logs, SiteLimit
+from broker.backends.protocol import (
+    BROKERS_ACCOUNT,
+    OUTPUT_BYTES,
+    Backend,
+    BackendError,
+    Batch,
+    Finding,
+    Logs,
+    SiteLimit,
+)
 from broker.config.fields import Items, Table
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
-from broker.model.work import Work, last_work
 
 __all__ = [  # noqa: RUF022
     "Backend", "BackendSettings", "Table", "Items", "BackendError", "BROKERS_ACCOUNT",
     "Batch", "Place", "Accepted", "Refused", "InDoubt",
     "Listing", "Seen", "State", "PilotRef", "Ending", "Outcome", "Logs", "Finding", "SiteLimit",
     "ClusterBackend", "ClusterSettings", "Command", "templates", "array_ids", "match_pilots",
-    "walltime_finding", "Work", "last_work",
+    "walltime_finding", "OUTPUT_BYTES",
 ]  # fmt: skip

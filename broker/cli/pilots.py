@@ -66,13 +66,15 @@ def _pilots(reply: Json) -> None:
             _in_full(pilot, first=not index)
     else:
         work = "payloads efficiency" if any(pilot.get("work") for pilot in reply["pilots"]) else ""
+        node = "node" if any(pilot["node"] for pilot in reply["pilots"]) else ""
         table(
             reply["pilots"],
-            f"pilot entry sub_entry client job state since {work} reason",
+            f"pilot entry sub_entry client job state since {node} {work} reason",
             gap=False,
             pilot="id",
             job=lambda pilot: pilot["job_id"] or None,
             state=_state,
+            node=lambda pilot: pilot["node"] or None,
             since=lambda pilot: when(pilot["since"]),
             payloads=lambda pilot: pilot["work"] and _payloads(pilot["work"]),
             efficiency=lambda pilot: pilot["work"] and _efficiency(pilot["work"]),

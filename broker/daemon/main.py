@@ -41,6 +41,7 @@ PARTS = Parts(
     parts.make_sources,
     parts.make_batch,
     read_output=parts.read_output,
+    read_ending=parts.read_ending,
     make_sender=CollectorSender,
 )
 _SECONDS_TO_STOP = 4

@@ -11,7 +11,7 @@ from broker.config.effective import Config
 from broker.demand.protocol import Source
 from broker.engine.credentials import ReadCredential
 from broker.engine.orders import MakeSender
-from broker.model.pilots import Place
+from broker.model.pilots import Ending, Place
 from broker.model.requests import Request
 from broker.state import credentials
 
@@ -38,5 +38,6 @@ class Parts:
     make_batch: Callable[[Config, Place, int, str, Request | None], Batch[Any]]
     stage: Callable[[Backend[Any, Any], Batch[Any]], None] = stage_files
     read_output: Callable[[Logs], Logs] = lambda logs: logs
+    read_ending: Callable[[Ending, str], Ending] = lambda ending, stdout: ending
     read_credential: ReadCredential = credentials.read_credential
     make_sender: MakeSender | None = None  # Without it, glideins get no orders.

@@ -18,7 +18,7 @@ from broker.model.pilots import Ending, Outcome, PilotRef, Place
 from broker.model.records import BatchRecord, Pilot
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.text import brief
-from broker.model.work import Work
+from broker.model.work import Work, last_work
 from broker.state.clock import wait_for
 from broker.state.ledger import Ledger
 from broker.state.tracker import NOT_YET_LISTED
@@ -28,6 +28,7 @@ log = structlog.get_logger()
 
 _SHORTEST_PAUSE = 0.25  # Between listings, however often they are asked for.
 _SLOW_CALL = 5  # Seconds after which the plan gives this back end's pilots to the others.
+_OUTPUTS_AT_ONCE = 500
 _SAMPLE_PILOTS = 100  # Pilots whose records may show that two queues are one.
 
 
@@ -84,8 +85,10 @@ class Runner:
             tracker.record_listing(listing)
             absent = tracker.absent(began)
             endings = await self._outcomes(absent)
-            reports = await self._reports(absent, endings or {})
-            tracker.conclude(endings, reports, began, self.backend.settings.settle)
+            explained, reports = await self._read_outputs(absent, endings or {})
+            tracker.conclude(
+                None if endings is None else explained, reports, began, self.backend.settings.settle
+            )
         except Exception as error:
             self._failed(error)
             return
@@ -120,18 +123,29 @@ class Runner:
             log.warning("could not learn how pilots ended", backend=self.name, error=_describe(error))
             return None
 
-    async def _reports(
-        self, pilots: Sequence[PilotRef], endings: Mapping[PilotRef, Ending]
-    ) -> Mapping[PilotRef, Work]:
-        """Whatever goes wrong here costs only these figures."""
+    async def _read_outputs(
+        self, pilots: Sequence[PilotRef], records: Mapping[PilotRef, Ending]
+    ) -> tuple[dict[PilotRef, Ending], dict[PilotRef, Work]]:
+        """The endings as the output explains them, and the reports. A fault here costs only those."""
+        endings, reports = dict(records), {}
         skipped = {ref for ref, end in endings.items() if end.outcome is Outcome.REMOVED and not end.started}
         skipped |= self._tracker.awaiting_record() - endings.keys()  # They were read when they ended.
-        pilots = [pilot for pilot in pilots if pilot.batch and pilot not in skipped]
+        # Only its record says where the output of another factory's pilot is.
+        pilots = [pilot for pilot in pilots if (pilot.batch or pilot in endings) and pilot not in skipped]
+        deadline = self._ledger.clock.monotonic() + self.backend.settings.timeout
         try:
-            return await self.backend.reports(pilots) if pilots else {}
+            for start in range(0, len(pilots), _OUTPUTS_AT_ONCE):
+                outputs = await self.backend.outputs(pilots[start : start + _OUTPUTS_AT_ONCE])
+                for pilot, stdout in outputs.items():
+                    if work := last_work(stdout):
+                        reports[pilot] = work
+                    if pilot in endings:
+                        endings[pilot] = self._parts.read_ending(endings[pilot], stdout)
+                if self._ledger.clock.monotonic() > deadline:
+                    break
         except Exception as error:
-            log.warning("could not read pilots' reports", backend=self.name, error=_describe(error))
-            return {}
+            log.warning("could not read pilots' output", backend=self.name, error=_describe(error))
+        return endings, reports
 
     def _failed(self, error: Exception) -> None:
         text = _describe(error)

@@ -14,7 +14,7 @@ from broker.config.effective import Config
 from broker.config.fields import Scalar, Table
 from broker.config.glideinwms import Factory, Startup
 from broker.glideinwms.attrs import Attrs, attrs_of
-from broker.glideinwms.output import decode
+from broker.glideinwms.output import decode, explain
 from broker.glideinwms.params import WEB_OPTIONS, WORD, FrontendParams, params_of
 from broker.glideinwms.staging import Signature, stage_of
 from broker.model.requests import Request
@@ -34,6 +34,7 @@ _ESCAPES = {ord(character): f".{name}," for character, name in zip(_SPECIAL, _NA
 
 class StartupPayload(Payload):
     read_output = staticmethod(decode)
+    read_ending = staticmethod(explain)
 
     def build(self, batch: Batch[Table], config: Config, request: Request | None) -> Batch[Table]:
         """A missing file of the factory is no error here: `prepare` reports it at submission."""

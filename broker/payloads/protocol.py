@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from broker.backends.protocol import Batch, Logs
 from broker.config.effective import Config
 from broker.config.fields import Table
+from broker.model.pilots import Ending
 from broker.model.requests import Request
 
 
@@ -19,3 +20,7 @@ class Payload(ABC):
     def read_output(self, logs: Logs) -> Logs:
         """Make this payload's output readable, and leave any other as it is. It is called in a thread."""
         return logs
+
+    def read_ending(self, ending: Ending, stdout: str) -> Ending:
+        """Add what the end of this payload's output says of a failure and its node. It must be quick."""
+        return ending

@@ -15,6 +15,7 @@ import pytest
 
 from broker.backends import Accepted, Backend, BackendSettings, Batch, Outcome, PilotRef, Place, State, Table
 from broker.config.tables import PilotSettings
+from broker.model.work import last_work
 from tests.waiting import eventually_async
 
 PLACE = Place("site", "north", "ce1", "astro")
@@ -250,11 +251,12 @@ class Contract:
         silent = await driver.submit(driver.batch(f"{report(4)}; seq 9999"))
         pilots = [*ending, *killed, *silent]
         await driver.endings(pilots)
-        found = await driver.backend.reports([*pilots, replace(silent[0], batch="0" * 16)])
-        assert {pilot: work.jobs for pilot, work in found.items()} == dict(
-            zip(pilots, [2, 2, 3], strict=False)
+        found = await driver.backend.outputs([*pilots, replace(silent[0], batch="0" * 16)])
+        works = {pilot: last_work(stdout) for pilot, stdout in found.items()}
+        assert {pilot: work and work.jobs for pilot, work in works.items()} == dict(
+            zip(pilots, [2, 2, 3, None], strict=True)
         )
-        assert await Backend.reports(driver.backend, pilots) == found  # What a plug-in inherits.
+        assert await Backend.outputs(driver.backend, pilots) == found  # What a plug-in inherits.
 
     async def test_the_record_of_another_batch_under_the_same_id_is_not_taken(self, driver):
         [pilot] = await driver.run(driver.batch("true"))

@@ -60,6 +60,22 @@ def reconfig(folder, stamp="aaaaaa", sha1="1" * 40):
     return folder / "glideinWMS.xml"
 
 
+def startup_result(detail, test="main/check.sh", node="wn7.example"):
+    """The parts of glidein_startup.sh's last output that the broker reads. An early failure has no test."""
+    metric = f'<metric name="TestID" uri="local">{test}</metric>' if test else ""
+    lead = f"Validation failed in {test}.\n\n" if test else ""
+    return f"""=== XML description of glidein activity ===
+<OSGTestResult id="glidein_startup.sh">
+  <operatingenvironment><env name="hostname">{node}</env></operatingenvironment>
+  <result><status>ERROR</status>{metric}</result>
+  <detail>
+     {lead}{detail}
+  </detail>
+</OSGTestResult>
+=== End XML description of glidein activity ===
+"""
+
+
 def submit_as_factory(grid, name, entry, count, group="main", submit_file="job.condor", more=""):
     attributes = {
         "GlideinFactory": name,

@@ -1,8 +1,12 @@
 import base64
 import gzip
 
-from broker.backends.protocol import Logs
-from broker.glideinwms.output import MAX_UNPACKED_BYTES, decode
+import pytest
+
+from broker.backends.protocol import OUTPUT_BYTES, Logs
+from broker.glideinwms.output import MAX_UNPACKED_BYTES, decode, explain
+from broker.model.pilots import Ending, Outcome
+from tests.glideinwms.factory import startup_result
 
 RESULT = """=== XML description of glidein activity ===
 <OSGTestResult id="glidein_startup.sh">
@@ -48,3 +52,44 @@ def test_a_log_that_unpacks_without_end_is_cut():
 def test_other_output_is_left_alone():
     logs = Logs("<status>OK</status>\n", "begin-base64 644 -\nbm90IGd6aXA=\n====\n")
     assert decode(logs) == logs
+
+
+EXITED = Ending(Outcome.FAILED, exit_code=1, message="=== End encoded XML description ===")
+
+
+@pytest.mark.parametrize(
+    ("stdout", "message", "node"),
+    [
+        (startup_result("a < b\n  & c"), "validation failed in main/check.sh: a < b & c", "wn7.example"),
+        (startup_result(""), "validation failed in main/check.sh", "wn7.example"),
+        (
+            startup_result("No /tmp/glide_aB3x9Z/x", test=""),
+            "glidein_startup.sh failed: No /tmp/glide_*/x",
+            "wn7.example",
+        ),
+        (startup_result("a\0\x1b[2Jb", node="<b>"), "validation failed in main/check.sh: a [2Jb", ""),
+        (
+            startup_result('</detail><status>OK</status><env name="hostname">x</env>', node=""),
+            'validation failed in main/check.sh: </detail><status>OK</status><env name="hostname">x</env>',
+            "",
+        ),
+        (
+            startup_result("x" * 10_000, "t" * 999),
+            f"validation failed in {'t' * 100}...: {'x' * 399}...",
+            "wn7.example",
+        ),
+        (startup_result("x" * 99_999)[-OUTPUT_BYTES:], f"glidein_startup.sh failed: {'x' * 400}...", ""),
+        ("<status>ERROR</status>", EXITED.message, ""),
+    ],
+    ids=["whole", "no detail", "early", "escapes", "markup", "long", "cut", "another payload"],
+)
+def test_a_failure_has_its_test_its_detail_and_its_node(stdout, message, node):
+    assert explain(EXITED, stdout) == Ending(Outcome.FAILED, exit_code=1, message=message, node=node)
+
+
+def test_the_result_overrules_only_an_exit_status():
+    bad = startup_result("No space")
+    assert explain(Ending(Outcome.COMPLETED), bad).outcome is Outcome.FAILED
+    assert explain(Ending(Outcome.TIMED_OUT, node="wn1"), bad) == Ending(Outcome.TIMED_OUT, node="wn1")
+    good = bad.replace("ERROR", "OK")
+    assert explain(Ending(Outcome.COMPLETED), good) == Ending(Outcome.COMPLETED, node="wn7.example")

@@ -3,7 +3,6 @@
 import asyncio
 import re
 import secrets
-import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -16,18 +15,16 @@ from broker.backends.cluster.settings import ClusterSettings
 from broker.backends.cluster.tags import Tags
 from broker.backends.cluster.work_dir import WorkDir, chunks
 from broker.backends.output import MESSAGE_BYTES, log_files, read_logs, with_last_line
-from broker.backends.protocol import REPORT_BYTES, Backend, BackendError, Batch, Finding, Logs, OptionsT
+from broker.backends.protocol import OUTPUT_BYTES, Backend, BackendError, Batch, Finding, Logs, OptionsT
 from broker.model.pilots import Ending, Outcome, PilotRef
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.units import format_duration
-from broker.model.work import Work, last_work
 from broker.process.command import Result
 
 ClusterT = TypeVar("ClusterT", bound=ClusterSettings)
 T = TypeVar("T")
 
 _IDS_AT_ONCE = 500  # The ids may form one word, and BSD's csh takes no word over 8 kB.
-_REPORTS_AT_ONCE = 1000
 _LARGEST_BATCH = 10_000
 _OWN_FAILURES = range(1, 124)  # Other exit statuses may come from `timeout`, a signal or ssh.
 _NO_OUTPUT = "it left no output in work_dir; check that the nodes mount that folder"
@@ -172,16 +169,10 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
             return Logs(*(found.get(path, "") for path in paths))
         return await asyncio.to_thread(read_logs, *copies)  # A clean-up may have copied them meanwhile.
 
-    async def reports(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Work]:
-        found: dict[PilotRef, Work] = {}
-        deadline = time.monotonic() + self.settings.timeout
-        for some in chunks(pilots, _REPORTS_AT_ONCE):
-            if time.monotonic() > deadline:
-                break
-            by_path = {self._log_paths(pilot)[0]: pilot for pilot in some}
-            texts = await self.work_dir.tails(list(by_path), REPORT_BYTES)
-            found |= {by_path[path]: work for path, text in texts.items() if (work := last_work(text))}
-        return found
+    async def outputs(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, str]:
+        by_path = {self._log_paths(pilot)[0]: pilot for pilot in pilots if pilot.batch}
+        texts = await self.work_dir.tails(list(by_path), OUTPUT_BYTES)
+        return {by_path[path]: text for path, text in texts.items() if text}
 
     def _log_paths(self, pilot: PilotRef) -> Sequence[str]:
         return [str(path) for path in log_files(Path(self.work_dir.log(pilot.batch, "")), pilot.job_id)]

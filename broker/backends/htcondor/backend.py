@@ -10,12 +10,11 @@ from pydantic import Field
 from broker.backends.htcondor import description, gridmanager
 from broker.backends.htcondor.description import HTCondorOptions
 from broker.backends.htcondor.worker import Worker
-from broker.backends.output import add_error_lines, log_files, read_logs, read_reports
+from broker.backends.output import add_error_lines, log_files, read_logs, read_outputs
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, PilotRef, Seen
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
-from broker.model.work import Work
 from broker.process.worker import WorkerError
 
 _SCHEDD = "broker.backends.htcondor.schedd:Schedd"
@@ -122,14 +121,18 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
         return await asyncio.to_thread(add_error_lines, endings, self.log_dir)
 
     async def logs(self, pilot: PilotRef) -> Logs:
-        if pilot.batch:
-            files = log_files(self.log_dir(pilot.batch), pilot.job_id)
-        else:  # Another factory submitted the pilot, and chose where its output goes.
-            files = await self._call(self._helper, "output_files", pilot)
+        files = (await self._output_files([pilot])).get(pilot)
         return await asyncio.to_thread(read_logs, *files) if files else Logs()
 
-    async def reports(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Work]:
-        return await asyncio.to_thread(read_reports, pilots, self.log_dir)
+    async def outputs(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, str]:
+        return await asyncio.to_thread(read_outputs, await self._output_files(pilots))
+
+    async def _output_files(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, tuple[Path, Path]]:
+        files = {pilot: log_files(self.log_dir(pilot.batch), pilot.job_id) for pilot in pilots if pilot.batch}
+        # Another factory submitted these, and chose where their output goes.
+        if adopted := [pilot for pilot in pilots if not pilot.batch]:
+            files |= await self._call(self._helper, "output_files", adopted)
+        return files
 
     async def diagnose(self, batches: Sequence[Batch[HTCondorOptions]]) -> Sequence[Finding]:
         findings = [Finding("job history")]

@@ -228,14 +228,22 @@ class Schedd:
         if failed := result["TotalError"] + result["TotalPermissionDenied"]:
             raise ScheddError(f"the schedd would not {action.lower()} {failed} pilots")
 
-    def output_files(self, pilot: PilotRef) -> list[Path]:
-        """Where a pilot's standard output and error go; nothing if the schedd does not know the pilot."""
+    def output_files(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, tuple[Path, Path]]:
+        """Where standard output and error go, for those of the pilots that the schedd knows."""
+        by_id = {pilot.job_id: pilot for pilot in pilots}
 
         def find() -> list[Ad]:
-            wanted = ("Iwd", "Out", "Err")
-            return list(_plain(self._query(among([pilot]), wanted))) or self.history([pilot], wanted)
+            wanted = ("ClusterId", "ProcId", "Iwd", "Out", "Err")
+            queued = list(_plain(self._query(among(pilots), wanted)))
+            return queued if len(queued) == len(pilots) else queued + self.history(pilots, wanted)
 
-        return [Path(ad["iwd"], ad[name]) for ad in self.retrying(find) for name in ("out", "err")]
+        return {
+            by_id[f"{ad['clusterid']}.{ad['procid']}"]: (
+                Path(ad["iwd"], ad["out"]),
+                Path(ad["iwd"], ad["err"]),
+            )
+            for ad in self.retrying(find)
+        }
 
     def unparsable(self, description: Mapping[str, str]) -> list[str]:
         """The keys of a description's custom attributes whose values are not ClassAd expressions."""

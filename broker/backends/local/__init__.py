@@ -20,7 +20,7 @@ from pydantic import Field
 
 from broker.backends.local import supervisor
 from broker.backends.local.supervisor import Queue, QueuedBatch
-from broker.backends.output import add_error_lines, log_files, read_logs, read_reports
+from broker.backends.output import add_error_lines, log_files, read_logs, read_outputs
 from broker.backends.protocol import (
     BROKERS_ACCOUNT,
     CREDENTIAL_VARIABLES,
@@ -34,7 +34,6 @@ from broker.config.fields import Count, Table
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
 from broker.model.replies import Accepted, Listing, Refused
-from broker.model.work import Work
 from broker.process.environment import inherited
 
 T = TypeVar("T")
@@ -101,8 +100,9 @@ class LocalBackend(Backend[LocalSettings, Table]):
     async def logs(self, pilot: PilotRef) -> Logs:
         return await self._call(lambda: read_logs(*log_files(self.log_dir(pilot.batch), pilot.job_id)))
 
-    async def reports(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Work]:
-        return await self._call(lambda: read_reports(pilots, self.log_dir))
+    async def outputs(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, str]:
+        files = {pilot: log_files(self.log_dir(pilot.batch), pilot.job_id) for pilot in pilots if pilot.batch}
+        return await self._call(lambda: read_outputs(files))
 
     async def clean_up(self, batches: Sequence[str]) -> None:
         for batch in batches:
