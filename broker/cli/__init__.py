@@ -9,6 +9,7 @@ import typer
 
 from broker.cli import (
     admin,
+    advise,
     backup,
     bench,
     configure,
@@ -32,7 +33,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (run, configure, status, controls, pilots, admin, report, backup, simulate, bench, importer):
+_DAILY = (run, configure, status, advise, controls, pilots, admin, report)
+for module in (*_DAILY, backup, simulate, bench, importer):
     app.add_typer(module.app)
 
 

@@ -29,6 +29,7 @@ class Work(NamedTuple):
     gpus: int | None = None
     system: str = ""  # HTCondor's OpSysAndVer.
     node: str = ""
+    idle: float | None = None  # Seconds since it last had a payload, or since it could take one.
 
 
 _COUNTS = ("jobs", "failed", "cpus", "memory", "disk", "gpus")

@@ -78,6 +78,7 @@ class Glidein:
             seconds["waiting"],
             seconds["draining"],
             self.shape.cpus,
+            idle=0 if self.running else max(self._counted_until - self._idle_since, 0),
         )
 
     def stop(self) -> Work:
@@ -87,7 +88,7 @@ class Glidein:
         for payload, run in self.running.items():
             run.timer.cancel()
             self._core_seconds["lost"] += (now - run.began) * payload.kind.need.cpus
-            self._evicted += 1
+            self._evicted, self._idle_since = self._evicted + 1, now
             self._queue.put(payload, now)
         self.running, self.free = {}, self.shape
         return self.report()

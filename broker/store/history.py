@@ -1,6 +1,6 @@
 """Reads pilots for reports and the export, and stores the export's progress."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, select, tuple_
@@ -34,6 +34,7 @@ _WITHOUT_WORK = select(
 ).outerjoin_from(pilots, batches, pilots.c.batch == batches.c.id)
 _PILOTS = _WITHOUT_WORK.add_columns(pilots.c.work)
 _WORK_AT = len(_WITHOUT_WORK.selected_columns)
+_MOST_IDS = 10_000  # A statement takes only so many parameters.
 
 
 class Cursor(NamedTuple):
@@ -66,6 +67,12 @@ def with_work(connection: Connection, ids: Iterable[int]) -> list[Pilot]:
     """Those of the pilots that have a report."""
     query = _PILOTS.where(pilots.c.id.in_(ids), pilots.c.work.is_not(None))
     return list(map(_pilot, checked(connection, query))) if work_column(connection) else []
+
+
+def among(connection: Connection, ids: Sequence[int]) -> Iterator[Pilot]:
+    for start in range(0, len(ids), _MOST_IDS):
+        query = _PILOTS.where(pilots.c.id.in_(ids[start : start + _MOST_IDS]))
+        yield from map(_pilot, checked(connection, query))
 
 
 def ended_among(connection: Connection, ids: Iterable[int]) -> list[Pilot]:

@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 from aiohttp import web
 from pydantic import BaseModel
 
+from broker.advice.replies import advice
 from broker.engine import Body, Broker, Query, Reply, Role
 from broker.status import metrics, samples, usage, views
 from broker.web import dashboard
@@ -87,6 +88,7 @@ ROUTES = [
     _api("GET /warnings", Role.READER, views.warnings),
     _api("GET /entries/{entry}/samples", Role.READER, samples.samples),
     _api("GET /usage", Role.READER, usage.usage),
+    _api("GET /advice", Role.READER, advice),
     _api("GET /status", Role.READER, views.status),
     _api("GET /entries/{entry}", Role.READER, views.entry_detail),
     _api("GET /entries/{entry}/why", Role.READER, views.why),

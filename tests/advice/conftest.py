@@ -1,0 +1,1 @@
+from tests.engine.conftest import logs, rig  # noqa: F401
