@@ -92,17 +92,13 @@ groups:
         annotations:
           summary: "Entries with an unusable {{ $labels.kind }}: {{ $value }}. See `pilot-broker status`."
 
-      # Tokens often live for less than a day. One that is being renewed is left alone.
+      # The broker judges by each credential's lifetime. A one-hour token is overdue in its last 6 minutes.
       - alert: PilotBrokerCredentialExpires
-        expr: |
-          count without (entry) (
-            0 < pilot_broker_credential_expiry_timestamp_seconds - time() < 12 * 3600
-            and changes(pilot_broker_credential_expiry_timestamp_seconds[12h]) == 0
-          )
-        for: 1h
+        expr: count without (entry) (pilot_broker_credential_expires_soon == 1)
+        for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "Entries whose {{ $labels.kind }} expires within 12 hours: {{ $value }}."
+          summary: "Entries whose {{ $labels.kind }} expires soon: {{ $value }}. See `pilot-broker status`."
 
       - alert: PilotBrokerBudgetRunsOut
         expr: |

@@ -31,10 +31,9 @@ def why(api: Api, where: Where) -> None:
     """Explain why an entry has the pilots that it has, and no more."""
     if not any(where.query.values()):
         bad_usage("Give an entry, --host or --where.")
-    names = api.get("/status", where.query)["entries"]
-    if not names:
+    entries = api.get("/status", where.query | {"why": True})["why"]
+    if not entries:
         fail("No entry has a request, a pilot or a setting in that scope.")
-    entries = {name: api.get(f"/entries/{name}") | api.get(f"/entries/{name}/why") for name in names}
     # The shape follows from what was typed, never from how many entries happen to match.
     typed = [scope.removeprefix("entries/") for scope in where.scopes or ()]
     one = typed == list(entries) and len(typed) == 1

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
-from broker.config.effective import Config
+from broker.config.effective import Config, Entry
 from broker.config.tables import Limits, SourceSettings
 from broker.model.decisions import Reason
 from broker.model.pilots import Counts, PilotRef, Place, State
@@ -88,6 +88,10 @@ class Source(ABC, Generic[SettingsT]):
 
     def speaks_for(self, client: str) -> bool:
         """Whether this source may hold demand of the client."""
+        return True
+
+    def may_ask_at(self, entry: Entry) -> bool:
+        """Whether this source's trouble may cost the entry pilots."""
         return True
 
     @abstractmethod

@@ -72,11 +72,15 @@ def added_up(requests: Sequence[Request]) -> tuple[int, int | None]:
 
 @dataclass(frozen=True, slots=True)
 class Notice:
-    """Demand that became no request, and why: jobs that fit no entry, a rejected ad."""
+    """Demand that became no request, and why: jobs that fit no entry, a rejected ad.
+
+    One with neither an entry nor an ad bears on every entry at which its source may ask.
+    """
 
     text: str
     client: str | None = None
     entry: str | None = None
+    ad: str | None = None  # The name of the rejected ad.
 
 
 @dataclass(frozen=True, slots=True)

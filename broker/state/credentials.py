@@ -3,10 +3,12 @@
 import asyncio
 import base64
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
 import structlog
 
@@ -18,7 +20,8 @@ from broker.state.marks import Marks
 log = structlog.get_logger()
 
 LARGEST_FILE = 1024**2
-WARN_AHEAD = 12 * 3600  # So that a night's expiry is known the evening before.
+_LONGEST_WARNING = 12 * 3600  # So that a night's expiry is known the evening before.
+_SHORT_LIVED = 2 * 3600
 _FORGET_AFTER = 3600
 
 
@@ -26,21 +29,30 @@ class CredentialError(Exception):
     pass
 
 
+class Validity(NamedTuple):
+    start: float
+    end: float
+
+
 def expiry(path: Path, kind: CredentialKind) -> float | None:
     """None for a token that names no expiry."""
+    return valid.end if (valid := _validity(path, kind)) else None
+
+
+def _validity(path: Path, kind: CredentialKind) -> Validity | None:
     try:
         if not path.is_file():
             raise CredentialError(f"{path} does not exist, or is not a file")
         with path.open("rb") as file:
-            content = file.read(LARGEST_FILE + 1)
+            content, written = file.read(LARGEST_FILE + 1), os.fstat(file.fileno()).st_mtime
     except OSError as error:
         raise CredentialError(f"{path} cannot be read: {error.strerror}") from None
     if not content.strip() or len(content) > LARGEST_FILE:
         raise CredentialError(f"{path} is empty, or too large for a credential")
-    return _token_expiry(content) if kind == "scitoken" else _proxy_expiry(path, content)
+    return _of_token(content, written) if kind == "scitoken" else _of_proxy(path, content)
 
 
-def _token_expiry(content: bytes) -> float | None:
+def _of_token(content: bytes, written: float) -> Validity | None:
     lines = map(str.strip, content.decode("utf-8-sig", "replace").splitlines())
     token = next((line for line in lines if line and not line.startswith("#")), "")
     try:
@@ -49,15 +61,17 @@ def _token_expiry(content: bytes) -> float | None:
         format_time(expires)
     except (IndexError, KeyError, TypeError, ValueError, OverflowError, OSError, RecursionError):
         return None  # Whether it is good is for the site to say.
-    return expires
+    starts = [each for each in (claims.get("iat"), claims.get("nbf")) if isinstance(each, int | float)]
+    return Validity(next((each for each in [*starts, written] if 0 < each < expires), 0), expires)
 
 
-def _proxy_expiry(path: Path, content: bytes) -> float:
+def _of_proxy(path: Path, content: bytes) -> Validity:
     from cryptography import x509  # Few sites still use proxies; the others need not load it.
 
     try:
         chain = x509.load_pem_x509_certificates(content)
-        return min(certificate.not_valid_after_utc for certificate in chain).timestamp()
+        start = max(certificate.not_valid_before_utc for certificate in chain).timestamp()
+        return Validity(start, min(certificate.not_valid_after_utc for certificate in chain).timestamp())
     except Exception:  # The library's errors have no common base.
         raise CredentialError(f"{path} holds no X.509 certificate") from None
 
@@ -67,6 +81,15 @@ class Credential:
     version: object = None  # Of the file. None after a failed read, whose cause may pass.
     expires: float | None = None
     error: str | None = None
+    lifetime: float = inf
+
+    def expires_soon(self, now: float) -> bool:
+        """Whether it should have been renewed by now.
+
+        Programs renew short-lived tokens late: a Frontend, ten minutes before the end of an hour.
+        """
+        ahead = self.lifetime / (10 if self.lifetime <= _SHORT_LIVED else 4)
+        return self.expires is not None and 0 < self.expires - now < min(ahead, _LONGEST_WARNING)
 
 
 def read_credential(path: Path, kind: CredentialKind, known: Credential) -> Credential:
@@ -76,10 +99,13 @@ def read_credential(path: Path, kind: CredentialKind, known: Credential) -> Cred
         version = stat.st_ino, stat.st_size, stat.st_ctime_ns
     except OSError:
         version = None
+    if version and version == known.version:
+        return known
     try:
-        return known if version and version == known.version else Credential(version, expiry(path, kind))
+        valid = _validity(path, kind)
     except CredentialError as error:
         return Credential(error=str(error))
+    return Credential(version, valid.end, lifetime=valid.end - valid.start) if valid else Credential(version)
 
 
 @dataclass(slots=True)
@@ -129,7 +155,7 @@ class Credentials:
         problem, expires = watched.credential.error, watched.credential.expires
         if expires is not None and expires <= now:
             problem = f"{path} expired at {format_time(expires)}"
-        elif expires is not None and expires - now < WARN_AHEAD and not watched.warned:
+        elif expires is not None and watched.credential.expires_soon(now) and not watched.warned:
             watched.warned = True
             log.warning("credential expires soon", file=str(path), expires=format_time(expires))
         if problem != self.problems.pop(file, None):

@@ -23,7 +23,8 @@ from broker.model.pilots import Counts, Outcome
 from broker.model.scopes import Scope
 from broker.policy.usage import Usage
 from broker.status.conditions import Condition, faults
-from broker.status.picture import Credential, EntryPicture, Picture
+from broker.status.picture import EntryPicture, Picture
+from broker.status.replies import Credential
 
 PREFIX = "pilot_broker_"
 MOST_UNDECLARED_CLIENTS = 100
@@ -60,6 +61,7 @@ FAMILIES = {
     "limit": ("scope key origin", "A limit as it binds now, from the file or from an override."),
     "limit_used": ("scope key", "What counts toward that limit."),
     "credential_usable": ("entry kind", "0 if a credential is missing, unreadable or expired."),
+    "credential_expires_soon": ("entry kind", "1 if a credential should have been renewed by now."),
     "credential_expiry_timestamp_seconds": ("entry kind", "When the first credential expires."),
     "budget": ("scope unit period origin", "A budget for its period."),
     "budget_used": ("scope", "What is spent or reserved of it."),
@@ -184,9 +186,12 @@ def _clients(picture: Picture) -> Rows:
 
 
 def _faults(found: list[Condition]) -> Rows:
+    counts: Counter[tuple[str, tuple[str, ...]]] = Counter()
     for fault in found:
         if fault.code in _BY_FAULT_CODE and isinstance(fault.scope, Scope):
-            yield _BY_FAULT_CODE[fault.code], tuple(fault.scope.names.values()), fault.count
+            counts[_BY_FAULT_CODE[fault.code], tuple(fault.scope.names.values())] += fault.count
+    for (family, labels), count in counts.items():
+        yield family, labels, count
 
 
 def _credentials(picture: Picture) -> Rows:
@@ -197,6 +202,7 @@ def _credentials(picture: Picture) -> Rows:
             credentials[entry, credential.kind].append(credential)
     for labels, own in credentials.items():
         yield "credential_usable", labels, not any(each.problem for each in own)
+        yield "credential_expires_soon", labels, any(each.expires_soon for each in own)
         expiry = min((each.expires for each in own if each.expires is not None), default=None)
         yield "credential_expiry_timestamp_seconds", labels, expiry
 

@@ -1,15 +1,18 @@
 """The replies of `status`, `why` and `warnings`. They filter the picture and its conditions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
 from functools import lru_cache
-from typing import Any, get_args
+from operator import attrgetter
+from typing import Any
 
+from pydantic import Field
 from pydantic_core import to_jsonable_python
 
-from broker.engine import Broker, Reply
+from broker.engine import Broker
 from broker.engine.commands.base import cooperatively
 from broker.engine.commands.controls import limits_of
-from broker.engine.commands.models import Closure, Limit, Number, Override, Request
+from broker.engine.commands.models import Closure, Flag, Limit, Override, Request
 from broker.engine.commands.selection import Selection, known_entry, select
 from broker.engine.engine import Engine
 from broker.model import controls, pilots, scopes
@@ -17,189 +20,86 @@ from broker.model.decisions import Reason
 from broker.policy.candidates import Candidates
 from broker.policy.selection import derived_quotas, find_impaired
 from broker.state.snapshot import SnapshotBuilder
-from broker.status.conditions import FaultCode, FaultLevel, explanation, faults
-from broker.status.picture import (
-    BackendStatus,
-    Backoff,
-    Budget,
-    Credential,
-    EntryPicture,
-    PartStatus,
-    Picture,
-    SourceStatus,
-    backends,
-    sources,
+from broker.status.conditions import faults
+from broker.status.explanation import explanation
+from broker.status.picture import EntryPicture, Picture, backends, sources
+from broker.status.problems import problems, rank
+from broker.status.replies import (
+    Counts,
+    Decision,
+    EntryDetail,
+    EntryStatus,
+    ExplainedEntry,
+    Fault,
+    Finding,
+    Requested,
+    Served,
+    Status,
+    Summary,
+    Warnings,
+    Why,
 )
 from broker.store import queries
+from broker.store.rows import Rows
 
 _LATEST_ENDINGS = 20
 
 
-class Counts(Reply):
-    """`idle` includes `in_doubt`; `total` includes every state."""
-
-    idle: int
-    running: int
-    held: int
-    in_doubt: int
-    total: int
+class StatusQuery(Selection):
+    why: Flag = Field(False, description="Also give each entry's detail and findings.")
 
 
-class Decision(Reply):
-    """`wanted` is the shortfall; `reason` says why `submit` is no more; `blocked` is by sub-entry."""
-
-    client: str
-    wanted: int
-    submit: int
-    reason: Reason
-    blocked: dict[str, Reason]
-
-
-class EntryStatus(Counts):
-    """`requested` is the idle pilots that all clients ask for; `held_back` is why some are not sent."""
-
-    sub_entries: dict[str, Counts]
-    clients: dict[str, Counts]
-    requested: int
-    enabled: bool
-    in_file: bool
-    held_back: Reason | None
-
-
-class EntryDetail(EntryStatus):
-    """`limits` has the entry's own limits; `all_limits` has those of every scope that its pilots count in."""
-
-    name: str
-    limits: dict[str, Number | None]
-    decisions: list[Decision]
-    all_limits: list[Limit]
-    derived_limits: list[Limit]
-    budgets: list[Budget]
-    closures: list[Closure]
-    requests: list[Request]
-    credentials: list[Credential]
-
-
-class Status(Reply):
-    name: str
-    shadow: bool
-    standby: bool
-    leader: str | None
-    ready: bool
-    database: PartStatus
-    backends: dict[str, BackendStatus]
-    sources: dict[str, SourceStatus]
-    entries: dict[str, EntryStatus]
-    overrides: list[Override]
-    closures: list[Closure]
-    backed_off: list[Backoff]
-    credentials: list[Credential]
-    budgets: list[Budget]
-
-
-class Fault(Reply):
-    """An `error` stops pilots from being sent. `where` is a scope, a source, a file or `database`."""
-
-    level: FaultLevel
-    code: FaultCode
-    where: str
-    text: str
-    entries: list[str]
-
-
-class Warnings(Reply):
-    """Errors come first, and forecasts last."""
-
-    warnings: list[Fault]
-
-
-class Finding(Reply):
-    """`code` is a decision's, or one of:
-
-    no_request, not_served, source, refused, waiting, stalled, held, at_site, leaving, ended, learnt,
-    retiring, orders.
-    """
-
-    code: str
-    scope: str
-    client: str | None
-    text: str
-    problem: bool
-
-
-class Why(Reply):
-    entry: str
-    findings: list[Finding]
-
-
-async def status(broker: Broker, where: Selection) -> Status:
-    """Counts for every entry, and the state of all that the entries depend on."""
+async def status(broker: Broker, where: StatusQuery) -> Status:
+    """A summary and the problems, counts for every entry, and the state of all that the entries depend on."""
     engine = broker.engine
     picture = await Picture.take(broker, await select(engine, where) if where.selects else None)
     changed = [each for each in engine.ledger.controls if picture.includes(each.scope)]
     overrides = cooperatively(each for each in changed if isinstance(each, controls.Override))
     closures = cooperatively(each for each in changed if isinstance(each, controls.Closure))
+    entries = {each.name: _entry_status(each) async for each in cooperatively(picture.entries)}
     return Status(
         name=engine.config.broker.name,
         shadow=broker.is_shadow,
         standby=engine.standby,
         leader=engine.leader,
         ready=engine.ready,
+        only_clients=sorted(picture.only or ()),
+        summary=_summary(entries.values()),
+        problems=await problems(picture),
+        clients=_clients(entries.values()),
         database=picture.database,
         backends=picture.backends,
         sources=picture.sources,
-        entries={each.name: _entry_status(each) async for each in cooperatively(picture.entries)},
+        entries=entries,
         overrides=[Override.model_validate(each) async for each in overrides],
         closures=[Closure.model_validate(each) async for each in closures],
         backed_off=[each for entry in picture.entries for each in entry.backed_off],
         credentials=picture.credentials,
         budgets=picture.budgets,
+        why=await _explained(broker, picture) if where.why else None,
     )
 
 
 async def entry_detail(broker: Broker, entry: str) -> EntryDetail:
     """One entry's part of the status, with its limits and the last plan's decisions."""
-    engine, picture = broker.engine, await _picture_of(broker, entry)
-    [own] = picture.entries
-    limits = [each for scope in own.scopes for each in limits_of(engine, scope)]
-    closures = [each for scope in own.scopes for each in engine.ledger.controls.closures(scope)]
-    return EntryDetail(
-        **dict(_entry_status(own)),
-        name=entry,
-        limits={each.key: each.limit for each in limits if each.scope == own.scope},
-        decisions=[Decision.model_validate(each) for each in own.decisions],
-        all_limits=limits,
-        derived_limits=_derived_limits(own),
-        budgets=picture.budgets,
-        closures=[Closure.model_validate(each) for each in closures],
-        requests=[Request.model_validate(each) for requests in own.requests.values() for each in requests],
-        credentials=picture.credentials,
-    )
+    return _detail(await _picture_of(broker, entry))
 
 
 async def warnings(broker: Broker) -> Warnings:
     """What is wrong now, and at which entries. Limits and closures are intended, so they are not listed."""
     picture, found = await Picture.take(broker), []
-    async for each in cooperatively(await faults(picture)):
-        entries = each.entries or picture.entries_under(each.scope)
+    async for each in cooperatively(sorted(await faults(picture), key=rank)):
+        entries = picture.entries_of(each.scope, each.entries)
         found.append(
             Fault(level=each.level, code=each.code, where=each.scope, text=each.text, entries=entries)
         )
-    levels, codes = get_args(FaultLevel), get_args(FaultCode)
-    found.sort(key=lambda each: (levels.index(each.level), codes.index(each.code)))
     return Warnings(warnings=found)
 
 
 async def why(broker: Broker, entry: str) -> Why:
     """Why an entry has the pilots that it has, and no more."""
     endings = await broker.read(lambda db: queries.latest_endings(db, entry, _LATEST_ENDINGS))
-    findings = [
-        Finding(
-            code=each.code, scope=each.scope, client=each.client, text=each.text, problem=each.level != "info"
-        )
-        for each in explanation(await _picture_of(broker, entry), endings)
-    ]
-    return Why(entry=entry, findings=findings)
+    return Why(entry=entry, findings=_findings(await _picture_of(broker, entry), endings))
 
 
 def last_plan(engine: Engine) -> dict[str, Any]:
@@ -224,17 +124,93 @@ def _shown(counts: pilots.Counts) -> Counts:
     return Counts.model_validate(counts)
 
 
+@lru_cache(maxsize=4096)
+def _served(counts: pilots.Counts, requested: int, held_back: Reason | None) -> Served:
+    return Served(**counts._asdict(), requested=requested, held_back=held_back)
+
+
 def _entry_status(entry: EntryPicture) -> EntryStatus:
-    counts = entry.engine.ledger.pilots.counts
+    held_back = {each.client: each.reason for each in entry.held_back}
+    clients = {
+        name: _served(
+            entry.engine.ledger.pilots.counts(scopes.entry_client(entry.name, name)),
+            sum(each.idle for each in entry.requests.get(name, ())),
+            held_back.get(name),
+        )
+        for name in entry.clients
+    }
     return EntryStatus(
-        **counts(entry.scope)._asdict(),
-        sub_entries={name: _shown(counts(scope)) for name, scope in entry.sub_entries.items()},
-        clients={name: _shown(counts(scopes.entry_client(entry.name, name))) for name in entry.clients},
+        **entry.counts()._asdict(),
+        sub_entries={name: _shown(entry.counts(name)) for name in entry.sub_entries},
+        clients=clients,
         requested=entry.requested,
         enabled=bool(entry.settings and entry.settings.enabled),
         in_file=entry.settings is not None,
-        held_back=next((each.reason for each in entry.decisions if each.submit < each.wanted), None),
+        held_back=next(iter(held_back.values()), None),
+        closed=entry.closed(),
+        failing=entry.failing(),
     )
+
+
+def _added_up(parts: Collection[Requested]) -> dict[str, int]:
+    return {key: sum(map(attrgetter(key), parts)) for key in Requested.model_fields}
+
+
+def _summary(entries: Collection[EntryStatus]) -> Summary:
+    enabled, asked = sum(each.enabled for each in entries), sum(each.requested > 0 for each in entries)
+    return Summary(entries=len(entries), enabled=enabled, with_requests=asked, **_added_up(entries))
+
+
+def _clients(entries: Iterable[EntryStatus]) -> dict[str, Requested]:
+    parts = defaultdict(list)
+    for entry in entries:
+        for name, own in entry.clients.items():
+            parts[name].append(own)
+    return {name: Requested(**_added_up(parts[name])) for name in sorted(parts)}
+
+
+def _detail(picture: Picture) -> EntryDetail:
+    engine, [own] = picture.engine, picture.entries
+    limits = [each for scope in own.scopes for each in limits_of(engine, scope)]
+    closures = [each for scope in own.scopes for each in engine.ledger.controls.closures(scope)]
+    return EntryDetail(
+        **dict(_entry_status(own)),
+        name=own.name,
+        limits={each.key: each.limit for each in limits if each.scope == own.scope},
+        decisions=[Decision.model_validate(each) for each in own.decisions],
+        all_limits=limits,
+        derived_limits=_derived_limits(own),
+        budgets=picture.budgets,
+        closures=[Closure.model_validate(each) for each in closures],
+        requests=[Request.model_validate(each) for requests in own.requests.values() for each in requests],
+        credentials=picture.credentials,
+    )
+
+
+def _findings(picture: Picture, endings: Rows) -> list[Finding]:
+    return [
+        Finding(
+            code=each.code,
+            scope=each.scope,
+            client=next(iter(each.clients), None),
+            text=each.text,
+            problem=each.level != "info",
+        )
+        for each in explanation(picture, endings)
+    ]
+
+
+async def _explained(broker: Broker, whole: Picture) -> dict[str, ExplainedEntry]:
+    names, found = list(whole.by_name), {}
+    endings = await broker.read(
+        lambda db: {name: queries.latest_endings(db, name, _LATEST_ENDINGS) for name in names}
+    )
+    async for name in cooperatively(names):
+        own = [scopes.entry_client(name, client) for client in whole.only or ()] or [scopes.entry(name)]
+        if (picture := await Picture.take(broker, own)).entries:  # A reload may have dropped it.
+            findings = _findings(picture, endings[name])
+            found[name] = ExplainedEntry(**dict(_detail(picture)), entry=name, findings=findings)
+    return found
 
 
 def _derived_limits(entry: EntryPicture) -> list[Limit]:

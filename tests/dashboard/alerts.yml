@@ -123,11 +123,8 @@ tests:
       - {series: 'pilot_broker_credential_usable{entry="north", kind="proxy"}', values: 0x90}
       - {series: 'pilot_broker_credential_usable{entry="south", kind="proxy"}', values: 0x90}
       - {series: 'pilot_broker_credential_usable{entry="west", kind="proxy"}', values: 1x90}
-      - {series: 'pilot_broker_credential_expiry_timestamp_seconds{entry="soon", kind="scitoken"}', values: 20000x90}
-      - {series: 'pilot_broker_credential_expiry_timestamp_seconds{entry="late", kind="scitoken"}', values: 90000x90}
-      - {series: 'pilot_broker_credential_expiry_timestamp_seconds{entry="gone", kind="scitoken"}', values: 60x90}
-      - series: 'pilot_broker_credential_expiry_timestamp_seconds{entry="renewed", kind="scitoken"}'
-        values: 20000x45 22700x45
+      - {series: 'pilot_broker_credential_expires_soon{entry="soon", kind="scitoken"}', values: 0x87 1x2}
+      - {series: 'pilot_broker_credential_expires_soon{entry="renewed", kind="scitoken"}', values: 0x90}
       - {series: 'pilot_broker_budget_runs_out_timestamp_seconds{scope="clients/short"}', values: 200000x90}
       - {series: 'pilot_broker_budget_renews_timestamp_seconds{scope="clients/short"}', values: 300000x90}
       - {series: 'pilot_broker_budget_runs_out_timestamp_seconds{scope="clients/renewed"}', values: 200000x90}
@@ -144,7 +141,7 @@ tests:
         eval_time: 90m
         exp_alerts:
           - exp_labels: {severity: warning, kind: scitoken}
-            exp_annotations: {summary: "Entries whose scitoken expires within 12 hours: 1."}
+            exp_annotations: {summary: "Entries whose scitoken expires soon: 1. See `pilot-broker status`."}
       - alertname: PilotBrokerBudgetRunsOut
         eval_time: 90m
         exp_alerts:

@@ -1,6 +1,5 @@
 import pytest
 
-from broker.engine.commands.selection import Selection
 from broker.model.controls import Closure, ClosureKind
 from broker.model.pilots import State
 from broker.model.scopes import Scope
@@ -60,7 +59,7 @@ async def test_a_database_that_fails_comes_first(rig):
 async def test_a_back_off_is_not_shown_where_no_pilot_is_to_be_sent(rig, way_out):
     async def in_status_and_why():
         codes = [each.code for each in (await views.why(broker_of(rig), "e")).findings]
-        return bool((await views.status(broker_of(rig), Selection())).backed_off), "backoff" in codes
+        return bool((await views.status(broker_of(rig), views.StatusQuery())).backed_off), "backoff" in codes
 
     await rig.start("[entries.e]")
     rig.site().down = 1

@@ -7,7 +7,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from broker.backends.htcondor.worker import Worker
-from broker.config.effective import Config
+from broker.config.effective import Config, Entry
 from broker.config.errors import nearest
 from broker.config.fields import Duration, Items, Name, Period
 from broker.config.tables import SourceSettings
@@ -68,6 +68,11 @@ class PoolSource(Source[PoolSettings]):
 
     def speaks_for(self, client: str) -> bool:
         return client == self.settings.client
+
+    def may_ask_at(self, entry: Entry) -> bool:
+        client, names = self.settings.client, self.settings.entries
+        has_pilot = any(sub.launch(client) for sub in entry.sub_entries.values())
+        return has_pilot and entry.allows(client) and (not names or entry.name in names)
 
     async def read(self, view: View) -> Reading:
         now, config, client = view.now, view.config, self.settings.client

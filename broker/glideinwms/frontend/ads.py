@@ -33,10 +33,16 @@ _COUNTERS = (*(f"Status{name}" for name in _STATES), "RequestedIdle", "Requested
 def offered(config: Config) -> Iterator[tuple[Entry, Startup, int]]:
     """The enabled entries whose pilot is glidein_startup.sh, each with its cores."""
     for entry in config.entries.values():
-        launch = next(iter(entry.sub_entries.values())).launch(ANY_CLIENT)
-        pilot = launch.pilot if launch and entry.enabled else None
-        if pilot and pilot.glideinwms and pilot.payload == "glideinwms":
-            yield entry, pilot.glideinwms, pilot.cpus
+        if found := offer_of(entry):
+            yield entry, *found
+
+
+def offer_of(entry: Entry) -> tuple[Startup, int] | None:
+    launch = next(iter(entry.sub_entries.values())).launch(ANY_CLIENT)
+    pilot = launch.pilot if launch and entry.enabled else None
+    if pilot and pilot.glideinwms and pilot.payload == "glideinwms":
+        return pilot.glideinwms, pilot.cpus
+    return None
 
 
 def descriptions(config: Config, factory: Factory) -> dict[str, Values]:

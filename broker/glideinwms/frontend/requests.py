@@ -14,7 +14,8 @@ from broker.glideinwms.params import PARAM, WEB_OPTIONS, FrontendParams
 from broker.model.requests import Notice, Removal, Request
 from broker.model.units import format_duration
 
-MAX_NOTICES = 1000
+MAX_NOTICES = 1000  # Beyond these, each offered entry still gets one.
+_LONGEST_NAME = 200
 _ONE_CYCLE_SECONDS = 2  # The ads of one cycle arrive together.
 _MAX_COUNT = 10**9
 _REMOVALS = {"WAIT": Removal.UNSENT, "IDLE": Removal.IDLE, "ALL": Removal.RUNNING}
@@ -53,6 +54,7 @@ class RequestReader:
     now: float
     notices: list[Notice] = field(default_factory=list)
     contents: dict[Path, bytes] = field(default_factory=dict, repr=False)
+    _noticed: set[str | None] = field(default_factory=set)
 
     def read_globals(self, ads: Iterable[Ad]) -> None:
         for ad in sorted(ads, key=_last_heard):
@@ -72,7 +74,7 @@ class RequestReader:
                 client = sender.client(security_class)
                 groups[client, sender.client_name, entry].append(self._accept(sender, client, entry))
             except ValueError as error:
-                self._reject(ad, error, client, entry if entry in self.rules.entries else None)
+                self._reject(ad, error, client, entry[:_LONGEST_NAME])
         current = [each for group in groups.values() for each in _of_the_last_cycle(group)]
         requests = {}
         for each in sorted(current, key=lambda each: _last_heard(each.sender.ad)):
@@ -119,9 +121,10 @@ class RequestReader:
         return _Accepted(request, sender, credentials.contents)
 
     def _reject(self, ad: Ad, why: ValueError, client: str | None = None, entry: str | None = None) -> None:
-        if len(self.notices) < MAX_NOTICES:
-            name = str(ad.get("Name"))[:200]
-            self.notices.append(Notice(f"the ad {name!r} is rejected: {why}", client, entry))
+        if len(self.notices) < MAX_NOTICES or (entry in self.rules.entries and entry not in self._noticed):
+            name = str(ad.get("Name"))[:_LONGEST_NAME]
+            self.notices.append(Notice(f"the ad {name!r} is rejected: {why}", client, entry, name))
+            self._noticed.add(entry)
 
 
 def _last_heard(ad: Ad) -> int:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from broker.backends.htcondor.worker import Worker
-from broker.config.effective import Config
+from broker.config.effective import Config, Entry
 from broker.config.fields import Period
 from broker.config.glideinwms import Factory
 from broker.config.tables import SourceSettings
@@ -45,6 +45,9 @@ class FrontendSource(Source[FrontendSettings]):
 
     def speaks_for(self, client: str) -> bool:
         return ":" in client
+
+    def may_ask_at(self, entry: Entry) -> bool:
+        return ads.offer_of(entry) is not None
 
     async def read(self, view: View) -> Reading:
         config = view.config
