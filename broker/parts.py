@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -13,6 +14,7 @@ from broker.backends.protocol import Backend, Batch, Logs
 from broker.config import loader
 from broker.config.effective import ANY_CLIENT, Config, Launch
 from broker.config.errors import ConfigError, Problem
+from broker.config.files import Unsaved
 from broker.config.layers import Unavailable
 from broker.config.loader import Draft
 from broker.demand.protocol import Source
@@ -64,9 +66,13 @@ def _accounts(config: Config) -> Accounts:
 
 
 def load_config(path: Path) -> Config:
+    return load_checked(path).config
+
+
+def load_checked(path: Path, unsaved: Unsaved | None = None) -> Draft:
     """Raises ConfigError with every problem in the files. Contacts no back end."""
     sources = {name: partial(resolve_name, target) for name, target in SOURCE_TYPES.items()}
-    draft = loader.load(Path(path), _backend_types(), sources)
+    draft = loader.load(Path(path), _backend_types(), sources, unsaved)
     backends = {name: make_backend(draft.config, name) for name in draft.config.backends}
     problems = [
         *draft.problems,
@@ -79,7 +85,7 @@ def load_config(path: Path) -> Config:
     ]
     if problems:
         raise ConfigError(problems)
-    return draft.config
+    return draft
 
 
 def make_backend(config: Config, name: str) -> Backend[Any, Any]:
@@ -178,7 +184,8 @@ def _batch_problems(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> 
         for text in known[key]:
             origin = draft.origin("entries", place.entry)
             if list(entry.sub_entries) != ["default"]:
-                origin = origin.at("sub_entries", place.sub_entry)
+                # Any of the entry's files may hold the cause.
+                origin = replace(origin, key=(*origin.key, "sub_entries", place.sub_entry))
             yield origin.problem(text)
 
 

@@ -44,6 +44,7 @@ class Accounts:
         paths |= {export.password_file if export else None, factory.credentials_dir if factory else None}
         if config.broker.database:  # Its URL may hold a password.
             paths.add(config.path)
+            paths.update(path for path, pattern in config.files.items() if pattern in config.broker.overlay)
         for entry in config.entries.values():
             for sub_entry in entry.sub_entries.values():
                 paths.update(*map(_secret_files, sub_entry.launches.values()))

@@ -1,19 +1,27 @@
-"""`check`, `render` and `init`: the commands that work on the file, with no daemon."""
+"""`check`, `set`, `render` and `init`: the commands that work on the file, with no daemon."""
 
+import json
 import shlex
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from broker.cli import common
 from broker.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, argument, bad_usage, fail, option, say
+from broker.config.errors import ConfigError, Key, dotted, nearest
+
+if TYPE_CHECKING:
+    from broker.config.loader import Draft
+    from broker.config.origins import Setting
 
 app = typer.Typer()
 
+_NEED_RESTART = [("broker", key) for key in ("name", "state_dir", "database")]
 _STARTER_PILOT = """#!/bin/sh
 # A harmless pilot to begin with: put the real one here.
 echo "pilot $PILOT_JOB_ID is on $(uname -n)"
@@ -50,20 +58,25 @@ def init(
     with suppress(FileExistsError), pilot.open("x") as file:
         file.write(_STARTER_PILOT)
         pilot.chmod(0o755)
-    given = "" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}"
-    say(f"Wrote {config}. Edit it, then run: pilot-broker check --live{given}")
+    say(f"Wrote {config}. Edit it, then run: pilot-broker check --live{_config_option(config)}")
 
 
 @app.command()
 def check(
+    keys: Annotated[
+        list[str] | None, argument("KEY...", "An entry or a key whose values to show, with their origins.")
+    ] = None,
     config: ConfigOption = DEFAULT_CONFIG,
     live: Annotated[bool, option("--live", "Also try files, credentials and back ends.")] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Validate the configuration. With --json, print it with every layer applied."""
     from broker.config.describe import effective
+    from broker.config.origins import set_by_overlays
 
-    settings = common.load(config)
+    draft = load_draft(config)
+    settings = draft.config
+    shown = [each for key in keys for each in _settings_at(draft, key)] if keys else set_by_overlays(draft)
     found = []
     if live:
         import asyncio
@@ -74,16 +87,21 @@ def check(
         silence_logs()
         found = asyncio.run(findings(settings))
     if as_json:
-        common.print_json(
-            effective(settings) | ({"findings": [asdict(each) for each in found]} if live else {})
-        )
+        origins = [each._asdict() | {"key": dotted(each.key)} for each in shown]
+        more = {"origins": origins, "warnings": list(map(str, draft.warnings))}
+        tried = {"findings": [asdict(each) for each in found]} if live else {}
+        common.print_json(effective(settings) | more | tried)
     else:
+        for setting in shown:
+            say(f"{dotted(setting.key)} = {_text(setting.value)}  # {_source(setting, settings.path.parent)}")
         sub_entries = sum(len(entry.sub_entries) for entry in settings.entries.values())
         say(
             f"{settings.path} is valid. Back ends: {len(settings.backends)}, "
             f"entries: {len(settings.entries)}, sub-entries: {sub_entries}, "
             f"sources of demand: {len(settings.demand)}."
         )
+        for warning in draft.warnings:
+            say(f"WARNING {warning}")
         # Failures come last, where they stay on the screen.
         for each in sorted(found, key=lambda each: bool(each.problem)):
             say(f"FAILED  {each.subject}: {each.problem}" if each.problem else f"ok      {each.subject}")
@@ -92,6 +110,44 @@ def check(
     if failed := sum(bool(each.problem) for each in found):
         sys.stdout.flush()
         fail(f"{failed} of {len(found)} tries failed.")
+
+
+@app.command("set")
+def set_values(
+    settings: Annotated[list[str], argument("KEY=VALUE...", "Such as entries.north.limits.max_idle=50.")],
+    config: ConfigOption = DEFAULT_CONFIG,
+) -> None:
+    """Change settings in the configuration's files. The daemon takes them at its next reload."""
+    from broker.config.describe import changes
+    from broker.config.editing import edited, home_of, parse_setting
+    from broker.config.origins import settings_under
+    from broker.config.saving import locked, save
+    from broker.parts import load_checked
+
+    with common.failing_on(ValueError, common.BAD_USAGE):
+        values = {key: value for text in settings for key, value in parse_setting(text).items()}
+    main = config.absolute()
+    with locked(main.parent):
+        old = load_draft(main)
+        try:
+            texts = edited(old.files, main, values)
+            new = load_checked(main, texts)
+            if in_vain := [w for w in new.warnings if any(key[: len(w.key)] == w.key for key in values)]:
+                raise ConfigError(in_vain)
+        except ConfigError as error:
+            bad_usage(f"{error}\nNothing was changed.")
+        save(texts, main)
+    for key in values:
+        before, after = (
+            next((_text(each.value) for each in settings_under(draft, key)), "unset") for draft in (old, new)
+        )
+        say(f"{home_of(old.files, main, key)}: {dotted(key)}: {before} -> {after}")
+    if not changes(old.config, new.config):
+        say("That makes no difference: the value was in force already, or a later layer wins.")
+    elif any(key[0] == "api" or key in _NEED_RESTART for key in values):
+        say("Restart the daemon to apply it.")
+    else:
+        say(f"To apply it, run: pilot-broker reload{_config_option(config)}")
 
 
 @app.command()
@@ -131,3 +187,40 @@ def render(
             say("\n".join(f"{key} = {value}" for key, value in part.items()))
         else:
             say(shlex.join(map(str, part)) if isinstance(part, list | tuple) else str(part))
+
+
+def load_draft(config: Path) -> "Draft":
+    """Ends the command if the configuration has errors."""
+    from broker.parts import load_checked
+
+    with common.failing_on(ConfigError, common.BAD_USAGE):
+        return load_checked(config)
+
+
+def _settings_at(draft: "Draft", text: str) -> list["Setting"]:
+    from broker.config.editing import parse_key
+    from broker.config.origins import settings_under
+
+    with common.failing_on(ValueError, common.BAD_USAGE):
+        key: Key = ("entries", text) if text in draft.config.entries else parse_key(text)
+    for depth in range(len(key), -1, -1):
+        if found := settings_under(draft, key[:depth]):
+            break
+    if depth < len(key):
+        names = {str(each.key[depth]) for each in found if len(each.key) > depth}
+        hint = nearest(str(key[depth]), names.union(() if depth else draft.config.entries))
+        bad_usage(f"{dotted(key[: depth + 1])} is not set; {hint}")
+    return found
+
+
+def _text(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _source(setting: "Setting", folder: Path) -> str:
+    file = str(setting.file or "").removeprefix(f"{folder}/")
+    return ", ".join(filter(None, (file, setting.layer)))
+
+
+def _config_option(config: Path) -> str:
+    return "" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}"

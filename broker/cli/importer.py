@@ -31,8 +31,8 @@ def glideinwms(
     as_json: JsonOption = False,
 ) -> None:
     """Write a GlideinWMS Factory's configuration as TOML, and say what was not carried over."""
+    from broker.config.saving import save
     from broker.glideinwms.importer.convert import MAIN_FILE, convert
-    from broker.glideinwms.importer.save import save
     from broker.glideinwms.importer.xml import BadInput
     from broker.parts import load_config
 
@@ -44,13 +44,13 @@ def glideinwms(
         fail(f"{taken[-1]} exists, so nothing was written. Give --force to replace it.")
     # So that a run from cron never replaces a configuration that loads by one that does not.
     with tempfile.TemporaryDirectory() as folder:
-        save(imported.files, Path(folder))
+        save({Path(folder, k): v for k, v in imported.files.items()}, Path(folder, MAIN_FILE))
         try:
             load_config(Path(folder, MAIN_FILE))
         except ConfigError as error:
             problems = str(error).replace(f"{folder}/", "")
             bad_usage(f"The XML has values that the broker cannot use, so nothing was written.\n{problems}")
-    save(imported.files, output)
+    save({output / k: v for k, v in imported.files.items()}, output / MAIN_FILE)
     if as_json:
         notes = [{"text": text, "about": about} for text, about in imported.notes.items()]
         print_json({"config": output / MAIN_FILE, **imported.counts, "notes": notes})

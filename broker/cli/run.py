@@ -15,6 +15,7 @@ from broker.cli.common import (
     print_json,
     say,
 )
+from broker.cli.configure import load_draft
 from broker.cli.remote import Json
 from broker.cli.tables import table
 
@@ -34,8 +35,11 @@ def run(
     from broker.web.problems import ServerError
 
     conceal()
-    settings = load(config)
+    draft = load_draft(config)
     configure_logs()
+    main.log_warnings(draft)
+    settings = draft.config
+    del draft  # It holds every file's raw tables.
     with failing_on(StoreError), failing_on(ServerError):
         asyncio.run(main.run(settings, shadow=shadow))
 

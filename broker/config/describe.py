@@ -1,5 +1,6 @@
 """A configuration as plain data, and what differs between two."""
 
+import glob
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
@@ -42,10 +43,10 @@ def changes(old: Config, new: Config) -> dict[str, list[str]]:
 
 
 def lost_files(old: Config, new: Config) -> list[Path]:
-    """The files that are now empty or missing, other than those deliberately taken out of `include`."""
-    before, after = set(old.broker.include), set(new.broker.include)
-    # A main file that was cut short has lost its `include` too.
-    taken_out = before - after if after < before and new.files else set()
+    """The files that are now empty or missing, other than those deliberately taken out of the main file."""
+    before, after = ({*each.broker.include, *each.broker.overlay} for each in (old, new))
+    # A main file that was cut short has lost its lists too, and a new pattern may be the old one, misspelt.
+    taken_out = before - after if new.files and not any(map(glob.has_magic, after - before)) else set()
     return [path for path, pattern in old.files.items() if path not in new.files and pattern not in taken_out]
 
 

@@ -8,7 +8,8 @@ from broker.config.document import EntryTable, Raw, TemplateTable
 from broker.config.effective import Entry, SubEntry
 from broker.config.files import Files, RawTable
 from broker.config.launches import LAUNCH_KEYS, Launches
-from broker.config.layers import LayerChecker, Types, merged, only
+from broker.config.layers import LayerChecker, Types
+from broker.config.merging import merged, only
 from broker.config.tables import BackendSettings, Limits, Upkeep
 from broker.config.validation import Origin, Validator
 

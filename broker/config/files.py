@@ -1,22 +1,27 @@
-"""Reads the main file and those it includes, and gathers their tables."""
+"""Reads the main file, those it includes and the overlays, and gathers their tables."""
 
 import glob
+import io
 import os
 import tomllib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, get_origin
 
 from broker.config.document import Document, Raw
 from broker.config.errors import ConfigError, Problem
 from broker.config.fields import IncludedText
+from broker.config.merging import merged
 from broker.config.syntax import explained, line_of_long_key
 from broker.config.validation import Origin, Validator, tables_in
 
 LARGEST_FILE = 32 * 1024**2
 DEEPEST_TABLE = 20
+FILE_LISTS = ("include", "overlay")
 _NAMED = ("templates", "backends", "entries", "clients", "groups")
+
+Unsaved = Mapping[Path, str]  # Texts that are read in place of these files, which need not exist yet.
 
 
 class RawTable(NamedTuple):
@@ -24,20 +29,31 @@ class RawTable(NamedTuple):
     origin: Origin
 
 
-class Files:
-    """Each table may be defined in one file only; lists such as `[[demand]]` add up."""
+class Listed(NamedTuple):
+    """How the main file names another."""
 
-    def __init__(self, path: Path, validator: Validator) -> None:
+    key: str  # One of FILE_LISTS.
+    pattern: str
+
+
+class Files:
+    """A table is defined in one file only, and overlays change it. Lists such as `[[demand]]` add up."""
+
+    def __init__(self, path: Path, validator: Validator, unsaved: Unsaved | None = None) -> None:
+        """An unreadable file stops all other validation, since it might define any name."""
         self.single: dict[str, RawTable] = {}
         self.named: dict[str, dict[str, RawTable]] = {key: {} for key in _NAMED}
         self.listed: dict[str, list[RawTable]] = defaultdict(list)
-        self.filled: dict[Path, str] = {}  # As `Config.files`.
         self._validator = validator
-        for file, (pattern, document) in _read_all(path).items():
-            self._gather(document, Origin(file))
-            # A main file with only [broker] and [api] counts as empty.
-            if document.keys() - (set() if pattern else {"broker", "api"}):
-                self.filled[file] = pattern
+        main = read_toml(path, path.parent, unsaved)
+        others = named_by(path, main, unsaved)
+        self.documents = {path: main} | read_all(others, path.parent, unsaved)
+        self.overlays = [file for file, listed in others.items() if listed.key == "overlay"]
+        # As `Config.files`. A main file with only [broker] and [api] counts as empty.
+        self.filled = {path: ""} if main.keys() - {"broker", "api"} else {}
+        self.filled |= {file: listed.pattern for file, listed in others.items() if self.documents[file]}
+        for file, document in self.documents.items():
+            self._gather(document, Origin(file, (), ((file, document),)))
 
     def _gather(self, document: Raw, origin: Origin) -> None:
         self._validator.validate_layer(Document, document, origin)
@@ -51,38 +67,54 @@ class Files:
                 self.listed[key] += [RawTable(t, origin.at(key, n)) for n, t in items if isinstance(t, dict)]
             elif field and isinstance(value, dict):
                 self._add(self.single, key, RawTable(value, origin.at(key)))
+                if key == "broker" and origin.file in self.overlays:
+                    for name in value.keys() & FILE_LISTS:
+                        self._validator.report(origin.at(key, name), "can be set only in the main file")
 
     def _add(self, tables: dict[str, RawTable], name: str, table: RawTable) -> None:
-        if (first := tables.setdefault(name, table)) is not table:
+        if (first := tables.setdefault(name, table)) is table:
+            return
+        if table.origin.file in self.overlays:
+            tables[name] = laid_over(first, table)
+        else:
             self._validator.report(table.origin, f"is also defined in {first.origin.file}; keep one")
 
 
-def _read_all(main: Path) -> dict[Path, tuple[str, Raw]]:
-    """Each file, with the pattern that names it.
+def laid_over(lower: RawTable, upper: RawTable) -> RawTable:
+    origin = Origin(upper.origin.file, upper.origin.key, lower.origin.parts + upper.origin.parts)
+    return RawTable(merged(lower.raw, upper.raw), origin)
 
-    An unreadable file stops all other validation, since it might define any name.
-    """
-    document = read_toml(main, main.parent)
-    documents, broker = {main: ("", document)}, document.get("broker")
-    patterns = broker.get("include") if isinstance(broker, dict) else None
-    seen, problems = {main.resolve()}, list[Problem]()
-    for pattern in patterns if isinstance(patterns, list) else ():
-        for path in _matches(main.parent, pattern) if isinstance(pattern, str) else ():
-            try:
-                document = read_toml(path, main.parent)
-            except ConfigError as error:
-                fix = "" if os.path.lexists(path) else "; put it back, or take it out of broker.include"
-                problems += [each._replace(text=each.text + fix) for each in error.problems]
-                continue
-            if path.resolve() not in seen:
-                seen.add(path.resolve())
-                documents[path] = pattern, document
+
+def named_by(path: Path, main: Raw, unsaved: Unsaved | None = None) -> dict[Path, Listed]:
+    """The files that the main file names, in order, each once. As an overlay, its last place counts."""
+    broker, found = main.get("broker"), dict[str, tuple[Path, Listed]]()
+    for key in FILE_LISTS:
+        patterns = broker.get(key) if isinstance(broker, dict) else None
+        for pattern in patterns if isinstance(patterns, list) else ():
+            for file in _matches(path.parent, pattern, unsaved or {}) if isinstance(pattern, str) else ():
+                real = pattern if "\0" in pattern else os.path.realpath(file)
+                if key == "overlay":
+                    found.pop(real, None)
+                found.setdefault(real, (file, Listed(key, pattern)))
+    found.pop(os.path.realpath(path), None)
+    return dict(found.values())
+
+
+def read_all(files: Mapping[Path, Listed], folder: Path, unsaved: Unsaved | None = None) -> dict[Path, Raw]:
+    documents, problems = {}, list[Problem]()
+    for path, listed in files.items():
+        try:
+            documents[path] = read_toml(path, folder, unsaved)
+        except ConfigError as error:
+            there = os.path.lexists(path) or path in (unsaved or ())
+            fix = "" if there else f"; put it back, or take it out of broker.{listed.key}"
+            problems += [each._replace(text=each.text + fix) for each in error.problems]
     if problems:
         raise ConfigError(problems)
     return documents
 
 
-def _matches(folder: Path, pattern: str) -> Iterator[Path]:
+def _matches(folder: Path, pattern: str, unsaved: Unsaved) -> Iterator[Path]:
     """A pattern may match nothing. A plain name must exist, and a folder that exists must be readable."""
     parent = (folder / pattern).parent
     if not glob.has_magic(pattern) or "\0" in pattern:
@@ -92,12 +124,14 @@ def _matches(folder: Path, pattern: str) -> Iterator[Path]:
     else:
         # Unlike Path.glob, this passes over the hidden files that editors leave.
         names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
-        yield from (folder / name for name in sorted(names))
+        whole = str(Path(glob.escape(str(folder)), pattern.replace("**/", "")))
+        new = {path for path in unsaved if path.match(whole)}
+        yield from sorted(new.union(folder / name for name in names), key=str)
 
 
-def read_toml(path: Path, main_folder: Path) -> Raw:
+def read_toml(path: Path, main_folder: Path, unsaved: Unsaved | None = None) -> Raw:
     try:
-        with path.open("rb") as file:
+        with io.BytesIO(unsaved[path].encode()) if unsaved and path in unsaved else path.open("rb") as file:
             content = file.read(LARGEST_FILE + 1)
         if len(content) > LARGEST_FILE:
             raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MB")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from broker.config.document import LaunchTable, Raw
 from broker.config.effective import ANY_CLIENT, Launch
-from broker.config.layers import merged, only
+from broker.config.merging import merged, only
 from broker.config.tables import Credentials, PilotSettings
 from broker.config.validation import Origin, Validator, frozen
 from broker.model.units import MB

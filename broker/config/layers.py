@@ -1,4 +1,4 @@
-"""Validates each layer by itself, so that errors name where a key was written, and merges layers."""
+"""Validates each layer by itself, so that errors name where a key was written."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -7,9 +7,9 @@ from broker.config.document import EntryClientTable, Raw, SubEntryTable
 from broker.config.errors import nearest
 from broker.config.fields import Table
 from broker.config.files import Files
+from broker.config.merging import PROGRAMS
 from broker.config.validation import Origin, Validator, tables_in
 
-PROGRAMS = ("executable", "glidein")  # A pilot runs one of these; the last layer that names one decides.
 _NAMES = {
     "backend": ("backends", "back end"),
     "use": ("templates", "template"),
@@ -23,23 +23,6 @@ Types = Mapping[str, Callable[[], Any]]
 
 class Unavailable(Exception):
     """A type of back end is installed, but cannot be loaded."""
-
-
-def only(raw: Raw, *keys: str) -> Raw:
-    return {key: raw[key] for key in keys if key in raw}
-
-
-def merged(lower: Raw, upper: Raw) -> Raw:
-    """Tables merge key by key; anything else is replaced. Neither argument is changed."""
-    result = dict(lower)
-    for key, value in upper.items():
-        below = result.get(key)
-        if isinstance(value, dict) and isinstance(below, dict):
-            if key == "pilot" and any(program in value for program in PROGRAMS):
-                below = {name: each for name, each in below.items() if name in value or name not in PROGRAMS}
-            value = merged(below, value)
-        result[key] = value
-    return result
 
 
 class LayerChecker:

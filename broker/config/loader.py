@@ -9,9 +9,10 @@ from broker.config.document import ClientTable, GroupTable, Raw
 from broker.config.effective import Client, Config, Entry, Group
 from broker.config.entries import EntryBuilder
 from broker.config.errors import Problem, nearest
-from broker.config.files import Files, RawTable
+from broker.config.files import Files, RawTable, Unsaved
 from broker.config.glideinwms import Downtime, Factory
 from broker.config.layers import LayerChecker, Types, Unavailable
+from broker.config.strays import take_out_strays
 from broker.config.tables import ApiSettings, BrokerSettings, ExportSettings, Pricing
 from broker.config.validation import Origin, TableT, Validator
 from broker.model.scopes import Scope
@@ -23,6 +24,7 @@ class Draft:
 
     config: Config
     problems: list[Problem]
+    warnings: list[Problem]  # What overlays set in vain.
     files: Files
     demand_origins: list[Origin]  # In the order of `config.demand`.
 
@@ -34,11 +36,12 @@ class Draft:
         return self.files.named["entries"].keys() - self.config.entries.keys()
 
 
-def load(path: Path, backend_types: Types, source_types: Types) -> Draft:
+def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved | None = None) -> Draft:
     """Raises ConfigError only where a file cannot be read at all."""
     path = path.absolute()
     validator = Validator(path.parent)
-    files = Files(path, validator)
+    files = Files(path, validator, unsaved)
+    warnings = take_out_strays(files)
 
     def single(schema: type[TableT], key: str) -> TableT | None:
         table = files.single.get(key) or RawTable({}, Origin(path, (key,)))
@@ -86,7 +89,7 @@ def load(path: Path, backend_types: Types, source_types: Types) -> Draft:
     )
     for closure, origin in downtimes:
         _check_scope(closure.scope, config, files, origin.at("scope"), validator)
-    return Draft(config, validator.problems, files, [origin for _, origin in demand])
+    return Draft(config, validator.problems, warnings, files, [origin for _, origin in demand])
 
 
 def _typed(table: RawTable, types: Types, validator: Validator) -> Any:

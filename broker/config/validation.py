@@ -41,16 +41,25 @@ _KINDS = {
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    """Where a table was written."""
+    """Where a table or a value was written."""
 
-    file: Path
+    file: Path  # Of several, the last.
     key: Key = ()
+    parts: tuple[tuple[Path, Any], ...] = ()  # Each file that writes under the key, with what it writes.
 
     def at(self, *key: str | int) -> "Origin":
-        return Origin(self.file, (*self.key, *key))
+        parts = self.parts
+        for step in key:
+            inner = [(file, raw[step]) for file, raw in parts if isinstance(raw, dict) and step in raw]
+            if inner and not isinstance(inner[-1][1], dict):
+                del inner[:-1]
+            # What is missing is missing from all the files of its table.
+            parts = tuple(inner or ((file, None) for file, _ in parts))
+        return Origin(parts[-1][0] if parts else self.file, (*self.key, *key), parts)
 
     def problem(self, text: str) -> Problem:
-        return Problem(self.file, self.key, text)
+        below = ", ".join(str(file) for file, _ in self.parts[:-1])
+        return Problem(self.file, self.key, f"{text} (laid over {below})" if below else text)
 
 
 class Validator:

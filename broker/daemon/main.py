@@ -16,6 +16,7 @@ from broker.accounting.export.exporter import export
 from broker.config.describe import changes, lost_files
 from broker.config.effective import Config
 from broker.config.errors import ConfigError
+from broker.config.loader import Draft
 from broker.daemon.retention import keep_pruning
 from broker.daemon.sampler import keep_sampling
 from broker.daemon.standby import LeaderElection
@@ -117,13 +118,16 @@ class Daemon:
         """Read the file again, and return it with what differs, by scope. Raises ReloadError."""
         number = next(self._reloads)
         try:
-            new = await asyncio.to_thread(parts.load_config, self.config.path)
+            draft = await asyncio.to_thread(parts.load_checked, self.config.path)
+            new = draft.config
             async with self._configuring:
                 old = self.config
                 if number < self._applied_reload:  # A later reload has read a newer file.
                     return old, {}
                 _check_new_config(old, new, force=force, shadow=self.engine.shadow)
                 differences = await asyncio.to_thread(changes, old, new)
+                if draft.warnings:
+                    differences["warnings"] = list(map(str, draft.warnings))
                 if dry_run or self.engine.standby:
                     self.engine.check_reload(new)
                 else:
@@ -135,6 +139,7 @@ class Daemon:
             if not dry_run:
                 log.error("reload refused; the old configuration stays", error=str(error))
             raise ReloadError(str(error)) from None
+        log_warnings(draft)
         log.info("reloaded", changed=list(differences))
         return new, differences
 
@@ -150,6 +155,11 @@ class Daemon:
             record = AuditRecord(time.time(), "SIGHUP", "reload", "", detail, allowed="changes" in detail)
             self.engine.ledger.journal.changes.audit.append(record)
             self._systemd.tell("READY=1", f"STATUS={status}")
+
+
+def log_warnings(draft: Draft) -> None:
+    for warning in draft.warnings:
+        log.warning("an overlay's table has no effect", detail=str(warning))
 
 
 def _check_new_config(old: Config, new: Config, *, force: bool, shadow: bool) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import tomlkit
 from tomlkit.items import Item, Table
 
+from broker.config.merging import nested
 from broker.glideinwms.importer.entries import Settings
 
 _WIDTH = 110
@@ -19,13 +20,7 @@ def comment(texts: Iterable[str]) -> str:
 
 
 def table(path: tuple[str, ...], settings: Settings, comments: Iterable[str] = ()) -> str:
-    tree: dict[str, Any] = {}
-    for (*parents, last), value in settings.items():
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[last] = value
-    document: Any = _table(tree, header=True)
+    document: Any = _table(nested(settings), header=True)
     for key in reversed(path):
         document = {key: document}
     return f"\n{comment(comments)}{tomlkit.dumps(document)}"

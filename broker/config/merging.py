@@ -1,0 +1,45 @@
+"""Lays one table over another."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from broker.config.document import Raw
+
+PROGRAMS = ("executable", "glidein")  # A pilot runs one of these; the last layer that names one decides.
+
+
+def only(raw: Raw, *keys: str) -> Raw:
+    return {key: raw[key] for key in keys if key in raw}
+
+
+def merged(lower: Raw, upper: Raw) -> Raw:
+    """Tables merge key by key; anything else is replaced. Neither argument is changed."""
+    result = dict(lower)
+    for key, value in upper.items():
+        below = result.get(key)
+        if isinstance(value, dict) and isinstance(below, dict):
+            if key == "pilot" and any(program in value for program in PROGRAMS):
+                below = {name: each for name, each in below.items() if name in value or name not in PROGRAMS}
+            value = merged(below, value)
+        result[key] = value
+    return result
+
+
+def leaves(raw: Raw) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value that is not a table, with its key."""
+    for key, value in raw.items():
+        if isinstance(value, dict):
+            yield from (((key, *inner), each) for inner, each in leaves(value))
+        else:
+            yield (key,), value
+
+
+def nested(values: Mapping[tuple[str, ...], Any]) -> Raw:
+    """The reverse of `leaves`."""
+    tree: Raw = {}
+    for (*parents, last), value in values.items():
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[last] = value
+    return tree
