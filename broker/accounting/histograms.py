@@ -26,14 +26,15 @@ class Histograms:
     def count(self, jobs: Iterable[Job]) -> Iterator[Job]:
         """Passes the jobs through, so that their source is read only once."""
         for job in jobs:
-            if job.elapsed and job.cpus:
-                self._shapes[(job.cpus - 1).bit_length(), bisect_right(_EDGES, job.elapsed)] += 1
-            if job.elapsed and job.limit and job.outcome:
-                self._tenths[min(int(10 * job.elapsed / job.limit), 9)] += 1
+            if (elapsed := job.whole_elapsed) and (job.part is None or job.part.has_end):
+                if job.cpus:
+                    self._shapes[(job.cpus - 1).bit_length(), bisect_right(_EDGES, elapsed)] += 1
+                if job.limit and job.outcome:
+                    self._tenths[min(int(10 * elapsed / job.limit), 9)] += 1
             if job.wait is not None:
                 self._waits[bisect_right(_EDGES, job.wait)] += 1
-            if job.day:
-                self._days[job.currency][job.day].add(job)
+            if day := job.day:
+                self._days[job.currency][day].add(job)
             yield job
 
     def draw(self, noun: str) -> list[plots.Plot]:
@@ -74,5 +75,5 @@ def _over_time(title: str, days: Sequence[tuple[date, Mapping[str, SupportsFloat
     for day, figures in days:
         for name, value in figures.items():
             series[name][(day - first).days // width] += float(value)
-    x = "day of submission" if width == 1 else f"{width} days a bar"
+    x = "day" if width == 1 else f"{width} days a bar"
     return plots.bars(title, labels, series, x, unit)

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, timedelta
@@ -13,11 +13,12 @@ from broker.accounting.plots import Plot, page
 from broker.accounting.sizing import Saving, Sizing
 from broker.accounting.totals import Faults, Key, Totals, sum_of
 from broker.model.units import format_duration, iso_duration, megabytes
-from broker.policy.usage import USES
+from broker.policy.usage import USES, Usage
 
 Record = dict[str, Any]
 Figures = Mapping[str, Callable[[Record], str]]  # By the table's heading: formats one cell of a row.
 UNKNOWN = "-"
+_NODES_NAMED = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,15 +33,15 @@ class Sheet:
     notes: list[str] = field(default_factory=list)
     plots: Sequence[Plot] = ()
     more: Mapping[str, Figures] = field(default_factory=dict)  # Further tables of the same rows, by title.
+    table_rows: list[Record] | None = None  # Where a table shows fewer than `rows`.
 
     def tables(self) -> dict[str, list[list[str]]]:
         """By title: the headings, then the formatted rows."""
         return {title: self._table(each) for title, each in {self.title: self.figures, **self.more}.items()}
 
     def _table(self, figures: Figures) -> list[list[str]]:
-        named = [
-            ([_truncated(row[key] or UNKNOWN) for key in self.keys] or ["all"], row) for row in self.rows
-        ]
+        rows = self.rows if self.table_rows is None else self.table_rows
+        named = [([_truncated(row[key] or UNKNOWN) for key in self.keys] or ["all"], row) for row in rows]
         if self.total is not None and (self.keys or not named):
             named.append((["total", *[""] * (len(self.keys) - 1)], self.total))
         body = [[*names, *(show(row) for show in figures.values())] for names, row in named]
@@ -54,6 +55,8 @@ class Sheet:
     def page(self, origin: str) -> str:
         tables = self.tables()
         first, keys = tables.pop(self.title), len(self.keys)
+        for word, bound in (("from", "since"), ("until", "until")):
+            origin += f", {word} {self.summary[bound].replace('T', ' ')}" if self.summary[bound] else ""
         return page(self.title, origin, self.plots, first, tables=tables, notes=self.notes, text_columns=keys)
 
     def write_csv(self, stream: TextIO) -> None:
@@ -64,7 +67,7 @@ class Sheet:
 
 def _truncated(name: str) -> str:
     """A large job's list of nodes would fill the screen."""
-    return name if len(name) <= 120 else f"{name[:117]}..."
+    return name if len(name) <= 200 else f"{name[:197]}..."
 
 
 def _escaped(value: object) -> object:
@@ -93,7 +96,7 @@ def use_sheet(
         unpriced.append({"step": step, "cluster": cluster or None, "jobs": count})
         if cluster:
             notes.append(f"Unpriced: {step} for {count:,} of the {noun} on {cluster}.")
-    if 0 < (left_out := total["jobs"] - overall.with_cpu_seconds) < total["jobs"]:
+    if (left_out := overall.without_cpu_seconds) and overall.with_cpu_seconds:
         notes.append(f"Core hours leave out {left_out:,} of the {noun}: cpus or time run unknown.")
     if len(currencies) > 1:
         notes.append(f"Costs are in {' and '.join(currencies)}, so they have no total.")
@@ -129,24 +132,30 @@ def _work_figures(core_hours: float) -> Figures:
 
 
 def _work_notes(totals: Totals) -> list[str]:
-    if totals.sacct_jobs:
-        return ["Efficiency is unknown: sacct does not see payloads."]
-    if not (usage := totals.usage).unreported:
+    usage = totals.usage
+    if _is_unknown(usage):
+        why = "no pilot has reported its work" if any(totals.pilots) else "sacct does not see payloads"
+        return [f"Efficiency is unknown: {why}."]
+    if not usage.unreported:
         return []
-    if not usage.reported:
-        return ["Efficiency is unknown: no pilot has reported its work."]
     return [f"Payloads and efficiency leave out {usage.unreported:,} of the pilots: no report of their work."]
+
+
+def _is_unknown(usage: Usage) -> bool:
+    """A pilot without a report is counted where it ends, so elsewhere only its hours show it."""
+    return not usage.reported and bool(usage.unreported or usage.unmeasured)
 
 
 def _use_record(totals: Totals, currency: str) -> Record:
     def known(name: str) -> Any:
-        return getattr(totals, name) if getattr(totals, f"with_{name}") or not totals.jobs else None
+        is_empty = not (totals.jobs or totals.later_parts)
+        return getattr(totals, name) if is_empty or getattr(totals, f"with_{name}") else None
 
     def mean(name: str) -> float | None:
         count = getattr(totals, f"with_{name}")
         return round(getattr(totals, name) / count, 4) if count else None
 
-    cpu_seconds = known("cpu_seconds")
+    cpu_seconds, usage = known("cpu_seconds"), totals.usage
     return {
         "jobs": totals.jobs,
         **_duration("elapsed", known("elapsed")),
@@ -161,16 +170,38 @@ def _use_record(totals: Totals, currency: str) -> Record:
         "failed": totals.failed,
         "timed_out": totals.timed_out,
         "time_limit_used": mean("limit_used"),
-        **totals.usage.figures(),
+        **usage._replace(unreported=_is_unknown(usage)).figures(),
+        "unmeasured_pilots": usage.unreported,
         **({"unmeasured_core_hours": None} if cpu_seconds is None else {}),
+        "fully_priced": not totals.unpriced_parts,
     }
 
 
-def failure_sheet(failures: Counter[Key], by: Sequence[str]) -> Sheet:
-    worst_first = sorted(failures, key=lambda key: (-failures[key], _sort_key(key)))
-    rows = [_key_fields(by, key) | {"failed": failures[key]} for key in worst_first]
-    total = {"failed": failures.total()}
-    return Sheet("Failures", by, total, rows, {"failed": _column("failed")}, total, total)
+def failure_sheet(failures: Counter[Key], by: Sequence[str], *, fold_nodes: bool) -> Sheet:
+    """With `fold_nodes`, the last key is the node, and a table has one row for all the nodes of a cause."""
+
+    def rows(counts: Counter[Key]) -> list[Record]:
+        return [_key_fields(by, key) | {"failed": counts[key]} for key in _commonest_first(counts)]
+
+    total, figures = {"failed": failures.total()}, {"failed": _column("failed")}
+    folded = rows(_with_nodes_folded(failures)) if fold_nodes else None
+    return Sheet("Failures", by, total, rows(failures), figures, total, total, table_rows=folded)
+
+
+def _commonest_first(counts: Counter[Key]) -> list[Key]:
+    return sorted(counts, key=lambda key: (-counts[key], _sort_key(key)))
+
+
+def _with_nodes_folded(failures: Counter[Key]) -> Counter[Key]:
+    causes: defaultdict[Key, dict[str, int]] = defaultdict(dict)
+    for key in _commonest_first(failures):
+        causes[key[:-1]][key[-1] or UNKNOWN] = failures[key]
+    folded = Counter[Key]()
+    for cause, nodes in causes.items():
+        named = ", ".join(f"{node} ({count:,})" for node, count in list(nodes.items())[:_NODES_NAMED])
+        more = f" and {len(nodes) - _NODES_NAMED:,} more" if len(nodes) > _NODES_NAMED else ""
+        folded[*cause, named + more if len(nodes) > 1 else next(iter(nodes))] = sum(nodes.values())
+    return folded
 
 
 def sizing_sheet(sizings: Mapping[Key, Sizing], by: Sequence[str], share: Decimal, currency: str) -> Sheet:
@@ -247,7 +278,7 @@ def _column(name: str, show: Callable[[Any], str] = "{:,}".format) -> Callable[[
 def _cost_column(name: str) -> Callable[[Record], str]:
     def show(row: Record) -> str:
         if row[name] is None:
-            return "unpriced" if row.get("unpriced", 1) else UNKNOWN
-        return f"{row[name]:,} {row['currency']}" + (" + unpriced" if row.get("unpriced") else "")
+            return UNKNOWN if row.get("fully_priced") else "unpriced"
+        return f"{row[name]:,} {row['currency']}" + ("" if row.get("fully_priced", True) else " + unpriced")
 
     return show

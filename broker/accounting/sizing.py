@@ -66,9 +66,9 @@ def right_size(
             sizings[key_of(job)].timed_out += 1
         elif job.outcome is Outcome.OUT_OF_MEMORY:
             sizings[key_of(job)].out_of_memory += 1
-        elif job.outcome is Outcome.COMPLETED and job.elapsed is not None:
+        elif job.outcome is Outcome.COMPLETED and (elapsed := job.whole_elapsed) is not None:
             request = _shared(job.limit, job.cpus, job.memory, job.billing, job.price)
-            completed[key_of(job)].append((job.id, job.elapsed, request))
+            completed[key_of(job)].append((job.id, elapsed, request))
     for key, group in completed.items():
         _fit(sizings[key], group, peaks, share)
     return dict(sizings)

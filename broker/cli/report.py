@@ -6,16 +6,19 @@ import re
 import sys
 import time
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
 from broker.cli import common
-from broker.cli.common import DEFAULT_CONFIG, bad_usage, fail, failing_on, load, option, safe, say
+from broker.cli.common import DEFAULT_CONFIG, bad_usage, fail, failing_on, load, option, safe, say, seconds_of
+
+if TYPE_CHECKING:
+    from broker.accounting.periods import Period
 
 app = typer.Typer()
 
@@ -24,13 +27,16 @@ _DAY = ["%Y-%m-%d"]
 
 @app.command()
 def report(
-    by: Annotated[list[str] | None, option("--by KEY,...", "Group by client, entry, account or day.")] = None,
+    by: Annotated[
+        list[str] | None, option("--by KEY,...", "Group by client, entry, site, node, account, day or month.")
+    ] = None,
     since: Annotated[
         datetime | None, option("--since YYYY-MM-DD", "First day to count.", formats=_DAY)
     ] = None,
     until: Annotated[
         datetime | None, option("--until YYYY-MM-DD", "Last day to count.", formats=_DAY)
     ] = None,
+    within: Annotated[str | None, option("--within DURATION", "Count only this long back from now.")] = None,
     failures: Annotated[
         bool, option("--failures", "Count failures by entry, client, message and node.")
     ] = False,
@@ -49,7 +55,7 @@ def report(
     html: Annotated[Path | None, option("--html FILE", "Write one page with plots.")] = None,
     config: common.ConfigOption = DEFAULT_CONFIG,
 ) -> None:
-    """Show what pilots or a cluster's jobs used, cost and achieved, by their day of submission."""
+    """Show what pilots or a cluster's jobs used, cost and achieved. Hours count when they ran."""
     from broker.accounting import report as reports
     from broker.accounting.sacct.layout import SacctError
     from broker.accounting.sacct.reader import SacctFile
@@ -64,15 +70,13 @@ def report(
         bad_usage("--delimiter is empty: for fixed width, give ' '.")
     if share and not right_size:
         bad_usage("--share needs --right-size.")
-    if since and until and since > until:
-        bad_usage("--since is after --until.")
     if html and sacct and html.resolve() == sacct.resolve():
         bad_usage("--html would overwrite the file of --sacct.")
     options = reports.Options(
         kind="failures" if failures else "sizing" if right_size else "use",
         by=_groupings(by),
-        since=since and since.date(),
-        until=until and until.date(),
+        # sacct writes local times.
+        period=_period(since, until, within, datetime.now(None if sacct else UTC).replace(tzinfo=None)),
         share=_share(share or "95"),
         plots=html is not None,
     )
@@ -85,7 +89,7 @@ def report(
         settings = load(config)
         source = f"The pilots of {settings.broker.name}"
         with failing_on(StoreError):
-            sheet = reports.of_jobs(history.read_jobs(settings, options.since, options.until), options)
+            sheet = history.report(settings, options)
     else:
         pricing = load(config).pricing if config != DEFAULT_CONFIG or config.exists() else None
         source = "Standard input" if str(sacct) == "-" else str(sacct)
@@ -98,6 +102,7 @@ def report(
                     pricing=pricing,
                     cluster=cluster,
                     memory=right_size,
+                    dated=options.dated,
                 )
                 sheet = reports.of_sacct(file, options)
         except SacctError as error:
@@ -116,6 +121,22 @@ def report(
             _print_table(table, len(sheet.keys) or 1)
     for note in sheet.notes:
         say(note, err=True)
+
+
+def _period(since: datetime | None, until: datetime | None, within: str | None, now: datetime) -> "Period":
+    from broker.accounting.periods import Period, next_day
+
+    if within is None:
+        if since and until and since > until:
+            bad_usage("--since is after --until.")
+        return Period(since or datetime.min, next_day(until) if until else datetime.max)
+    if since or until:
+        bad_usage("Choose --within, or --since and --until.")
+    if not (seconds := seconds_of("--within", within)):
+        bad_usage("--within must be longer than zero, such as 24h.")
+    if seconds >= (now - datetime.min).days * 86400:
+        return Period()
+    return Period((now - timedelta(seconds=seconds)).replace(microsecond=0))
 
 
 def _groupings(by: list[str] | None) -> list[str]:

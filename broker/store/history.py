@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, select, tuple_
+from sqlalchemy import ColumnElement, Connection, select, tuple_, union_all
 
 from broker.model.pilots import Ending, Place
 from broker.model.records import Pilot, Terms
 from broker.store import database
 from broker.store.checks import checked
+from broker.store.notes import read as read_notes
 from broker.store.rows import note_rows
 from broker.store.tables import batches, notes, pilots, work_column
 
@@ -46,11 +47,27 @@ class Cursor(NamedTuple):
 
 
 def read_pilots(location: database.Location, since: float, until: float) -> Iterator[Pilot]:
-    """The live and ended pilots submitted in a period. Safe while the daemon runs."""
-    query = _WITHOUT_WORK.where(pilots.c.submitted >= since, pilots.c.submitted < until)
+    """The pilots that were alive in a period. Safe while the daemon runs."""
+    ended = pilots.c.ended
+    # A site's clock may put a start or an end before the submission.
+    query = _WITHOUT_WORK.where((pilots.c.submitted < until) | (pilots.c.started < until) | (ended < until))
+    if since > 0:
+        # As a subquery, both halves use the index.
+        alive = union_all(*(select(pilots.c.id).where(half) for half in (ended.is_(None), ended >= since)))
+        query = query.where(pilots.c.id.in_(alive))
     with database.reading(location) as engine, engine.begin() as connection:
         query = query.add_columns(*work_column(connection))
         yield from map(_pilot, checked(connection, query.execution_options(yield_per=5000)))
+
+
+def deleted_until(connection: Connection) -> float | None:
+    """The latest end of a pilot that retention has deleted."""
+    until: float | None = read_notes(connection, "history").get("history", {}).get("deleted_until")
+    return until
+
+
+def note_deleted(connection: Connection, ended: float) -> None:
+    note_rows({("history", "deleted_until"): max(ended, deleted_until(connection) or 0)}).write(connection)
 
 
 def ended_after(connection: Connection, cursor: Cursor, count: int) -> tuple[list[Pilot], Cursor]:

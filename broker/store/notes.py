@@ -29,6 +29,7 @@ _TYPE_OF_KIND: dict[str, Any] = {
     "counter": NonNegativeInt,
     "export": tuple[int, int, list[int]],
     "health": Health,
+    "history": float,
     "learnt": Learnt,
     "listed": str,
     "orders": Destination,

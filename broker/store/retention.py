@@ -29,10 +29,13 @@ class Expiry:
     def delete(self, connection: Connection, table: Table, ids: Sequence[Any]) -> Sequence[Any]:
         """Delete those of the rows that are still expired, and return their ids."""
         statement = delete(table).where(table.c.id.in_(ids), self._expired(connection, table))
-        deleted = connection.scalars(statement.returning(table.c.id)).all()
-        if table is pilots:
-            connection.execute(delete(events).where(events.c.pilot.in_(deleted)))
-        return deleted
+        if table is not pilots:
+            return connection.scalars(statement.returning(table.c.id)).all()
+        ends = dict(connection.execute(statement.returning(pilots.c.id, pilots.c.ended)).tuples().all())
+        if ends:
+            connection.execute(delete(events).where(events.c.pilot.in_(ends)))
+            history.note_deleted(connection, max(ends.values()))
+        return list(ends)
 
     def _expired(self, connection: Connection, table: Table) -> ColumnElement[bool]:
         if table is pilots:

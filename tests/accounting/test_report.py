@@ -117,7 +117,7 @@ def test_right_sizing_covers_the_share_and_counts_jobs_that_hit_a_limit_apart(pr
     [
         (["--sacct", SAMPLES / "fixed.txt", "--by", "account"], 1, "needs the column Account"),
         (["--sacct", SAMPLES / "fixed.txt", "--since", "2026-03-01"], 1, "needs the column Submit"),
-        (["--sacct", JOBS, "--by", "moon"], 2, "use client, entry, account, day"),
+        (["--sacct", JOBS, "--by", "moon"], 2, "use client, entry, site, node"),
         (["--sacct", JOBS, "--right-size", "--share", "0.95"], 2, "such as 95"),
         (["--sacct", JOBS, "--delimiter", ""], 2, "--delimiter is empty"),
         (["--sacct", JOBS, "--json", "--csv"], 2, "Choose one"),

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import chain, compress, repeat
@@ -22,7 +23,7 @@ SOURCES = {
     "client": ("User",),
     "entry": ("Partition",),
     "account": ("Account",),
-    "day": ("Submit",),
+    "submitted": ("Submit",),
     "outcome": ("State",),
     "elapsed": ("Elapsed", "ElapsedRaw"),
     "limit": ("Timelimit", "TimelimitRaw"),
@@ -33,6 +34,13 @@ _ESSENTIAL = {*SOURCES["elapsed"], "AllocCPUS", "NCPUS", "CPUTime", "CPUTimeRAW"
 _REPETITIVE = {"State", "Timelimit", "TimelimitRaw", "AllocTRES", "ReqTRES", "ReqMem"}
 _REPETITIVE |= {"AllocCPUS", "NCPUS", "ReqCPUS", "NNodes", "NTasks"}
 _SIGNS_OF_A_RUN = {"NodeList", "AllocTRES", "AllocCPUS", "State", "Start", "End"}
+# Fields that only `--by` or a period needs, so that no note is made of their absence.
+_FURTHER_SOURCES = {
+    "site": ("Cluster",),
+    "node": ("NodeList",),
+    **dict.fromkeys(("day", "month"), ("Submit", "Start", "End")),
+}
+_HOUR = timedelta(hours=1)
 _NO_TRES = values.Tres()
 _cached = lru_cache(maxsize=50_000)
 
@@ -49,15 +57,19 @@ class SacctFile:
         pricing: Pricing | None = None,
         cluster: str = "",
         memory: bool = False,
+        dated: bool = False,
     ) -> None:
-        """`cluster` is for a file without that column. With `memory`, requests and peaks are read too."""
+        """`cluster` is for a file without that column.
+
+        With `memory`, requests and peaks are read too. With `dated`, jobs say when they ran.
+        """
         self._rows = Rows(lines, delimiter, columns)
         self._index = {name: at for at, name in reversed(list(enumerate(self._rows.columns)))}
         self._parsers = {
             name: _cached(parse) if name in _REPETITIVE else parse for name, parse in values.PARSERS.items()
         }
         self._run_columns = _SIGNS_OF_A_RUN & self._index.keys()
-        self._pricing, self._cluster, self._memory = pricing, cluster, memory
+        self._pricing, self._cluster, self._memory, self._dated = pricing, cluster, memory, dated
         self._price = _cached(self._look_up_price)
         self._truncated: Counter[str] = Counter()
         self._ranges = 0
@@ -69,11 +81,13 @@ class SacctFile:
         self.peaks: dict[str, int] = {}  # By job id: the most memory that a step used on a node.
 
     def has(self, field: str) -> bool:
-        return any(name in self._index for name in SOURCES[field])
+        given = field == "site" and bool(self._cluster)
+        return given or any(name in self._index for name in (SOURCES | _FURTHER_SOURCES)[field])
 
     def require(self, field: str, purpose: str) -> None:
         if not self.has(field):
-            raise SacctError(f"{purpose} needs the column {SOURCES[field][0]}, which the file lacks")
+            column = (SOURCES | _FURTHER_SOURCES)[field][0]
+            raise SacctError(f"{purpose} needs the column {column}, which the file lacks")
 
     def __iter__(self) -> Iterator[Job]:
         return chain.from_iterable(self._blocks())
@@ -115,7 +129,6 @@ class SacctFile:
             self._text("Partition"),
             accounts,
             clusters,
-            [timestamp and timestamp.date() for timestamp in submitted],
             self._messages(outcomes),
             self._text("NodeList"),
             outcomes,
@@ -130,10 +143,13 @@ class SacctFile:
             map(self._price, accounts, clusters) if self._pricing else repeat(None),
             repeat(self.currency),
             repeat(None),
+            clusters,
+            *(self._times(submitted, starts, elapsed) if self._dated else [repeat(None)] * 3),
+            repeat(None),
             strict=False,
         )
         jobs = map(partial(tuple.__new__, Job), fields)
-        if not (self.has("day") and self.has("outcome")):
+        if not (self.has("submitted") and self.has("outcome")):
             return jobs  # An id alone may be that of a requeued job, or have wrapped around.
         runs = list(zip(clusters, ids, submitted, starts, strict=True))
         return self._repeats.unique(jobs, runs, None not in outcomes)
@@ -179,6 +195,13 @@ class SacctFile:
             if starts[at] and self._never_ran(at, outcomes[at], elapsed[at]):
                 starts[at] = None
         return starts
+
+    def _times(self, submitted: list[Any], starts: list[Any], elapsed: list[Any]) -> Iterable[Any]:
+        try:
+            return zip(*map(_in_order, submitted, starts, self._column("End"), elapsed), strict=True)
+        except OverflowError:
+            lines = f"{self._numbers[0]} to {self._numbers[-1]}"
+            raise SacctError(f"a job in lines {lines} ran for longer than the calendar lasts") from None
 
     def _never_ran(self, at: int, outcome: Outcome | None, elapsed: float | None) -> bool:
         """For a row with no elapsed time. Slurm may set Start to End for a job that ends in the queue."""
@@ -241,6 +264,8 @@ class SacctFile:
         missing += [name for name in also_needed if name not in self._index]
         if missing:
             notes.append(f"The file has no {', '.join(missing)}: what needs them is left empty.")
+        if self._dated and not {"Start", "End"} & self._index.keys():
+            notes.append("Without Start or End, each job is taken to have run from its submission on.")
         if self._pricing is None:
             notes.append("There is no configuration, so every job is unpriced.")
         else:
@@ -255,6 +280,22 @@ class SacctFile:
         if skipped := self._rows.skipped:
             notes.append(f"Skipped {skipped} lines that are not rows, from line {self._rows.first_skipped}.")
         return notes
+
+
+def _in_order(
+    submit: datetime | None, start: datetime | None, end: datetime | None, elapsed: float | None
+) -> tuple[datetime | None, ...]:
+    """A job's submission, start and end. Time suspended lies between the last two, but is not elapsed."""
+    run = timedelta(0, elapsed or 0)
+    if start is None and run:
+        start = end - run if end else submit
+    # A difference of exactly an hour is the change to or from summer time.
+    if start and (end is None or (run and abs(end - start - run) == _HOUR)):
+        end = start + run
+    if (end := end or submit) is None:
+        return None, None, None
+    start = start and min(start, end)
+    return min(submit or end, start or end), start, end
 
 
 def _waits(submitted: list[Any], starts: list[Any]) -> list[float | None]:

@@ -157,7 +157,7 @@ PARSERS: dict[str, Callable[[str], Any]] = {
     **dict.fromkeys(("User", "Partition", "Account", "Cluster", "NodeList", "ExitCode"), str.strip),
     **dict.fromkeys(("Elapsed", "Timelimit", "CPUTime", "TotalCPU"), duration),
     **dict.fromkeys(("ElapsedRaw", "CPUTimeRAW", "AllocCPUS", "NCPUS", "ReqCPUS", "NNodes", "NTasks"), count),
-    **dict.fromkeys(("Submit", "Start"), timestamp),
+    **dict.fromkeys(("Submit", "Start", "End"), timestamp),
     **dict.fromkeys(("AllocTRES", "ReqTRES"), tres),
     "TimelimitRaw": minutes,
     "State": outcome,
