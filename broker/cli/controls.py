@@ -1,22 +1,27 @@
 """`limits`, `pause`, `resume`, `drain` and `downtime`."""
 
 import math
+import sys
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 import typer
 
+from broker.cli.changes import print_change
 from broker.cli.common import bad_usage, option, safe, say
 from broker.cli.remote import Api, ChangeOptions, ForOption, Json, Where, command
-from broker.cli.tables import print_closures, print_limits, table
-from broker.model.limits import OVERRIDE_KEYS
+from broker.cli.tables import print_limits
+from broker.model.limits import NO_LIMIT, OVERRIDE_KEYS
 from broker.model.units import parse_duration
 
 app = typer.Typer()
 limits = typer.Typer(no_args_is_help=True, help="Show limits, and override them while the daemon runs.")
 app.add_typer(limits, name="limits")
 
-_NAMED_AT_MOST = 5
+EveryOption = Annotated[
+    str | None,
+    option("--every WINDOWS", 'Only in such windows: "Mon-Fri 18:00-08:00 Europe/Oslo", "Sat,Sun" (UTC).'),
+]
 
 
 @command(limits, "show")
@@ -27,24 +32,63 @@ def show_limits(api: Api, where: Where) -> None:
     api.show(reply, lambda _: print_limits(found) if found else say("No limit is set there."))
 
 
-@command(limits, "set", epilog=f"KEY is one of {', '.join(OVERRIDE_KEYS)}. KEY=none lifts the limit.")
-def set_limits(api: Api, where: Where, how: ChangeOptions, ttl: ForOption = None) -> None:
-    """Override limits: SCOPE... KEY=N..."""
+@command(
+    limits,
+    "set",
+    epilog=f"KEY is one of {', '.join(OVERRIDE_KEYS)}. "
+    "VALUE is a number; none, which lifts the limit; or a change such as +20%, -20%, +5 or -5.",
+)
+def set_limits(
+    api: Api,
+    where: Where,
+    how: ChangeOptions,
+    at_least: Annotated[bool, option("--at-least", "Only raise: leave limits that are higher.")] = False,
+    at_most: Annotated[bool, option("--at-most", "Only lower: leave limits that are lower.")] = False,
+    every: EveryOption = None,
+    ttl: ForOption = None,
+    end: Annotated[str | None, option("--end/--until TIME", 'End at "2031-03-01 08:00" (UTC).')] = None,
+) -> None:
+    """Override limits: SCOPE... KEY=VALUE..."""
     words = where.scopes or []
     values = dict(_limit(word) for word in words if "=" in word)
     if not values:
         bad_usage("Give at least one limit, such as max_idle=20.")
+    if at_least and at_most:
+        bad_usage("Give --at-least or --at-most, not both.")
     where.scopes = [word for word in words if "=" not in word]
-    _show(api, "Overrode limits of", api.change("PATCH", "/limits", how, where.query, ttl=ttl, **values))
+    body = {"at_least": at_least, "at_most": at_most, "every": every, "ttl": ttl, "until": _moment(end)}
+    _show(api, "Overrode limits of", api.change("PATCH", "/limits", how, where.query, **body, **values))
 
 
 @command(limits, "reset")
-def reset_limits(api: Api, where: Where, how: ChangeOptions) -> None:
+def reset_limits(
+    api: Api,
+    where: Where,
+    how: ChangeOptions,
+    every: Annotated[
+        str | None, option("--every WINDOWS", "Only overrides that recur so; none for all others.")
+    ] = None,
+    redundant: Annotated[
+        bool, option("--redundant", "Only overrides that the file repeats; without a SCOPE, everywhere.")
+    ] = False,
+) -> None:
     """Go back to the configured limits: SCOPE... [KEY...]"""
     words = where.scopes or []
     where.scopes = [word for word in words if _key(word) not in OVERRIDE_KEYS]
     keys = [key for key in map(_key, words) if key in OVERRIDE_KEYS]
-    _show(api, "Reset limits of", api.change("DELETE", "/limits", how, where.query, key=keys))
+    reply = api.change("DELETE", "/limits", how, where.query, key=keys, every=every, redundant=redundant)
+    _show(api, "Reset limits of", reply)
+
+
+@command(limits, "export")
+def export_limits(api: Api, where: Where) -> None:
+    """Print the standing overrides as TOML for an overlay."""
+    # TOML is UTF-8, whatever the terminal takes.
+    api.show(
+        api.get("/limits/export", where.query), lambda reply: typer.echo(reply["toml"].encode(), nl=False)
+    )
+    if not api.as_json and not sys.stdout.isatty():
+        say("Once that is an overlay, run `reload`, and then `limits reset --redundant`.", err=True)
 
 
 @command(app)
@@ -99,16 +143,20 @@ def downtime(
         bool,
         option("--drain-ahead", "Send no pilot that would run into it, and retire glideins ahead of it."),
     ] = False,
-    cancel: Annotated[bool, option("--cancel", "Lift the scopes' downtimes instead.")] = False,
+    every: EveryOption = None,
+    cancel: Annotated[
+        bool, option("--cancel", "Lift the scopes' downtimes: all, or the one that --start or --every names.")
+    ] = False,
 ) -> None:
-    """Stop submission between two times."""
+    """Stop submission between two times, or in weekly windows."""
+    which = {"start": _moment(start), "every": every}
     if not cancel:
-        body = {"start": _moment(start), "until": _moment(end), "ttl": ttl, "drain_ahead": ahead}
+        body = {"until": _moment(end), "ttl": ttl, "drain_ahead": ahead, **which}
         _show(api, "Set a downtime for", api.change("POST", "/downtime", how, where.query, **body))
-    elif start or end or ttl or ahead:
-        bad_usage("--cancel lifts all of a scope's downtimes, so it takes no times.")
+    elif end or ttl or ahead:
+        bad_usage("--cancel takes only --start or --every, to say which downtime.")
     else:
-        _show(api, "Cancelled downtimes of", api.change("DELETE", "/downtime", how, where.query))
+        _show(api, "Cancelled downtimes of", api.change("DELETE", "/downtime", how, where.query, **which))
 
 
 def _key(word: str) -> str:
@@ -120,15 +168,18 @@ def _limit(word: str) -> tuple[str, object]:
     key, value = _key(key), value.strip().lower()
     if key not in OVERRIDE_KEYS:
         bad_usage(f"There is no limit {safe(key)}: use {', '.join(OVERRIDE_KEYS)}.")
-    if value in ("none", "unlimited"):
+    if value in NO_LIMIT:
         return key, None
+    if value.startswith(("+", "-")):
+        return key, value
     try:
         number = float(value) if key == "budget" else int(value)
     except ValueError:
         number = -1
     if not 0 <= number < math.inf:
         kind = "a number" if key == "budget" else "a whole number"
-        bad_usage(f"{key} needs {kind} of 0 or more, or none; not {safe(value) or 'nothing'}.")
+        ways = f"{kind} of 0 or more, none, or a change such as +20%"
+        bad_usage(f"{key} needs {ways}; not {safe(value) or 'nothing'}.")
     return key, number
 
 
@@ -155,33 +206,4 @@ def _moment(text: str | None, relative: str = "+2h") -> str | None:
 
 
 def _show(api: Api, action: str, reply: Json) -> None:
-    api.show(reply, lambda _: _in_words(action, reply))
-
-
-def _in_words(action: str, reply: Json) -> None:
-    scopes = list(dict.fromkeys(each["scope"] for each in (*reply["set"], *reply["lifted"])))
-    # A dry run is there to check a selection, so it names every scope.
-    names = (
-        ", ".join(scopes) if reply["dry_run"] or len(scopes) <= _NAMED_AT_MOST else f"{len(scopes)} scopes"
-    )
-    if reply["dry_run"]:
-        say("A dry run, so nothing has changed. The result would be:\n")
-    say(f"{action} {names}." if scopes else "There was nothing to lift.")
-    if reply["removes"]:
-        say(f"Pilots to be removed: {reply['removes']}.")
-    if reply["retires"]:
-        say(f"Glideins told to retire: {reply['retires']}.")
-    for warning in reply["warnings"]:
-        say(f"! {warning}.")
-    if "limits" in action:
-        print_limits(reply["limits"])
-    print_closures(reply["closures"])
-    effects = [each | {"reason": each["reason"]["text"]} for each in reply["effects"]]
-    table(
-        effects,
-        "entry client wanted submits_now would_submit reason",
-        submits_now="before",
-        would_submit="after",
-    )
-    if reply["dry_run"] and not effects:
-        say("\nThe next cycle would submit the same.")
+    api.show(reply, lambda _: print_change(action, reply))

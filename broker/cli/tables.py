@@ -36,7 +36,20 @@ def named_items(by_name: Json) -> list[Json]:
 
 
 def print_limits(limits: Sequence[Json]) -> None:
-    table(limits, "scope limit value used origin", limit="key", value=_limit, origin=_origin)
+    timed = " next" if any(each["next"] for each in limits) else ""
+    table(
+        limits, f"scope limit value used{timed} origin", limit="key", value=_limit, next=_next, origin=_origin
+    )
+    recurring = [limit | each for limit in limits for each in limit["recurring"]]
+    headings = "recurs_at limit value every until by reason"
+    table(
+        recurring,
+        headings,
+        recurs_at="scope",
+        limit="key",
+        value=lambda each: or_none(each["value"]),
+        by="who",
+    )
 
 
 def print_budgets(budgets: Sequence[Json]) -> None:
@@ -48,6 +61,8 @@ def print_closures(closures: Sequence[Json]) -> None:
     def kind(each: Json) -> object:
         more = ", drained ahead" * each["drain_ahead"] + ", running too" * each["remove_running"]
         more += ", retiring" * each["retire"] + (f" by {when(each['deadline'])}" if each["deadline"] else "")
+        more += f", every {each['every']}" if each["every"] else ""
+        more += f" until {when(each['series_until'])}" if each["series_until"] else ""
         return each["kind"] + more
 
     shown = [each | {"from": when(each["start"])} for each in closures]
@@ -64,6 +79,10 @@ def or_none(limit: object) -> object:
 
 def _limit(limit: Json) -> object:
     return or_none(limit["limit"])
+
+
+def _next(limit: Json) -> str | None:
+    return limit["next"] and f"{_limit(limit['next'])} at {when(limit['next']['at'])}"
 
 
 def _origin(limit: Json) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from broker.config import tables
-from broker.config.fields import Items, Name, Scalar, Table
+from broker.config.fields import Items, Liftable, Name, Scalar, Table
 from broker.config.glideinwms import Downtime, Factory
 from broker.config.tables import Budget, Limits
 
@@ -30,12 +30,12 @@ class EntryClientTable(LaunchTable):
 class ClientTable(EntryClientTable):
     weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1
     account: str | None = None
-    budget: Budget | None = None
+    budget: Liftable[Budget] = None
 
 
 class GroupTable(Table):
     limits: Limits = Limits()
-    budget: Budget | None = None
+    budget: Liftable[Budget] = None
 
 
 class SubEntryTable(LaunchTable):
@@ -57,7 +57,7 @@ class TemplateTable(SubEntryTable, tables.Upkeep):
     attributes: dict[str, Scalar] = Field(default_factory=dict)
     gpu_properties: dict[str, Scalar] = Field(default_factory=dict)
     priority: Annotated[int, Field(ge=-(10**6), le=10**6)] = 0
-    budget: Budget | None = None
+    budget: Liftable[Budget] = None
     sub_entries: dict[Name, Any] = Field(default_factory=dict)
     clients: dict[Name, Any] = Field(default_factory=dict)
 

@@ -25,6 +25,7 @@ from broker.config.tables import (
 from broker.model import scopes
 from broker.model.controls import Closure
 from broker.model.pilots import Place
+from broker.model.recurrence import Recurrence
 from broker.model.requests import CredentialFile, credential_files
 from broker.model.scopes import Scope
 
@@ -200,6 +201,17 @@ class Config:
             return self.client(scope.client).limits
         table = self.groups.get(scope.group or "") or self.backends.get(scope.backend or "")
         return table.limits if table else None
+
+    @property
+    def recurrences(self) -> set[Recurrence]:
+        """The windows of all recurring limits."""
+        tables = [
+            each.limits for kind in (self.backends, self.clients, self.groups) for each in kind.values()
+        ]
+        for entry in self.entries.values():
+            tables += [entry.limits, entry.client_limits, *entry.limits_by_client.values()]
+            tables += [sub.limits for sub in entry.sub_entries.values()]
+        return {every for table in tables for every, _ in table.recurring}
 
     @cached_property
     def budgets(self) -> dict[Scope, Budget]:

@@ -1,6 +1,7 @@
 """The base of every table in the configuration, and the types of its values."""
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -11,11 +12,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetPydanticSchema,
     PlainSerializer,
     StringConstraints,
     ValidationInfo,
 )
+from pydantic_core.core_schema import literal_schema
 
+from broker.model.limits import LARGEST_LIMIT, NO_LIMIT
 from broker.model.scopes import NAME_PATTERN
 from broker.model.units import megabytes, parse_duration, parse_size
 
@@ -53,6 +57,11 @@ def must_match(pattern: str, problem: str) -> AfterValidator:
     return AfterValidator(validate)
 
 
+def one_of(choices: Iterable[str]) -> GetPydanticSchema:
+    """As `Literal`, for choices that come from a table."""
+    return GetPydanticSchema(lambda *_: literal_schema(list(choices)))
+
+
 def _resolve_path(value: object, info: ValidationInfo) -> object:
     if not isinstance(value, str | Path):
         return value
@@ -75,6 +84,10 @@ def _duration_or_never(value: object) -> float | None:
     return None if str(value).lower() == "never" else _duration(value)
 
 
+def _none_if_lifted(value: object) -> object:
+    return None if isinstance(value, str) and value.strip().lower() in NO_LIMIT else value
+
+
 def _size(value: object) -> int:
     if (size := parse_size(value)) > 1024**5:
         raise ValueError("is larger than 1024 TB; a bare number counts MB")
@@ -82,7 +95,7 @@ def _size(value: object) -> int:
 
 
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$", max_length=128)]
-Count = Annotated[int, Field(ge=0, le=10**12)]
+Count = Annotated[int, Field(ge=0, le=LARGEST_LIMIT)]
 Amount = Annotated[Decimal, Field(ge=0, le=10**12, strict=False, allow_inf_nan=False)]
 Duration = Annotated[float, BeforeValidator(_duration)]  # Seconds.
 Period = Annotated[float, Field(gt=0), BeforeValidator(_duration)]
@@ -91,4 +104,6 @@ DurationOrNever = Annotated[float | None, BeforeValidator(_duration_or_never)]
 Size = Annotated[int, Field(gt=0), BeforeValidator(_size), PlainSerializer(megabytes, when_used="json")]
 FilePath = Annotated[Path, Field(strict=False), BeforeValidator(_resolve_path)]
 Items = Annotated[tuple[T, ...], Field(strict=False)]
+# TOML has no null, so a later layer lifts a limit with "none".
+Liftable = Annotated[T | None, BeforeValidator(_none_if_lifted)]
 Scalar = str | bool | int | float

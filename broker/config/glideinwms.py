@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from broker.config.fields import Duration, FilePath, Items, Name, Table, must_match
 from broker.model.controls import IN_FILE, Closure, ClosureKind
+from broker.model.recurrence import Recurrence
 from broker.model.scopes import Scope
 
 # Safe without quotes among a pilot's arguments.
@@ -71,21 +72,34 @@ class Downtime(Table):
     """One `[[downtimes]]`."""
 
     scope: str
-    start: datetime
+    start: datetime | None = None
     until: datetime | None = None
+    every: Recurrence | None = None
+    drain_ahead: bool = False
     reason: str = ""
 
     @model_validator(mode="after")
     def _is_a_period_in_a_scope(self) -> Self:
         Scope.parse(self.scope)
+        if not (self.start or self.every):
+            raise ValueError("start is missing: give it, or every for a downtime that recurs")
         if any(time and time.tzinfo is None for time in (self.start, self.until)):
             raise ValueError("a time needs its offset, as in 2030-03-01T08:00:00Z")
-        if self.until and self.until < self.start:
+        if self.start and self.until and self.until < self.start:
             raise ValueError("until is before start")
         return self
 
     @property
     def closure(self) -> Closure:
         until = self.until.timestamp() if self.until else None
-        scope, start = Scope.parse(self.scope), self.start.timestamp()
-        return Closure(scope, ClosureKind.DOWNTIME, IN_FILE, start, until, self.reason)
+        scope, start = Scope.parse(self.scope), self.start.timestamp() if self.start else 0
+        return Closure(
+            scope,
+            ClosureKind.DOWNTIME,
+            IN_FILE,
+            start,
+            until,
+            self.reason,
+            self.drain_ahead,
+            every=self.every,
+        )

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, Field, SecretStr, create_model, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    SecretStr,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from broker.config.fields import (
     Amount,
@@ -15,16 +23,19 @@ from broker.config.fields import (
     DurationOrNever,
     FilePath,
     Items,
+    Liftable,
     Name,
     Period,
     Scalar,
     Size,
     Table,
     must_match,
+    one_of,
 )
 from broker.config.glideinwms import Startup
 from broker.model.addresses import is_loopback
 from broker.model.limits import LIMITS
+from broker.model.recurrence import Recurrence
 
 
 class BrokerSettings(Table):
@@ -80,16 +91,34 @@ class ApiSettings(Table):
         return is_loopback(self.host)
 
 
-def with_limit_fields(base: type[BaseModel]) -> Any:
+def with_limit_fields(base: type[BaseModel], value: object) -> Any:
     """A base class with one optional field for each row of the table of limits."""
     fields: dict[str, Any] = {
-        kind.key: (Count | None, Field(None, description=kind.summary)) for kind in LIMITS.values()
+        kind.key: (value, Field(None, description=kind.summary)) for kind in LIMITS.values()
     }
     return create_model("LimitFields", __base__=base, **fields)
 
 
-class Limits(with_limit_fields(Table)):  # type: ignore[misc]
+def _checked_window(text: str) -> str:
+    """It stays as written: layers may spell one window in two ways, and must still merge key by key."""
+    Recurrence.parse(text)
+    return text
+
+
+_Window = Annotated[str, AfterValidator(_checked_window)]
+_LimitKey = Annotated[str, one_of(LIMITS)]
+
+
+class Limits(with_limit_fields(Table, Liftable[Count])):  # type: ignore[misc]
     """None means no limit; 0 blocks."""
+
+    every: dict[_Window, dict[_LimitKey, Liftable[Count]]] | None = None
+
+    @property
+    def recurring(self) -> dict[tuple[Recurrence, str], int | None]:
+        """By window and key."""
+        windows = self.every.items() if self.every else ()
+        return {(Recurrence.parse(text), key): each for text, own in windows for key, each in own.items()}
 
 
 class Budget(Table):

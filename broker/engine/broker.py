@@ -7,8 +7,10 @@ from pydantic import Field, model_validator
 from broker.config.effective import Config
 from broker.config.fields import Name
 from broker.engine.commands import tokens
-from broker.engine.commands.controls import ControlCommands
+from broker.engine.commands.closures import ClosureCommands
 from broker.engine.commands.errors import BadConfiguration, Conflict, Unavailable, needing_store, unknown
+from broker.engine.commands.export import is_in_file
+from broker.engine.commands.limits import LimitCommands
 from broker.engine.commands.models import (
     Body,
     DryRun,
@@ -100,7 +102,7 @@ class Audit(Reply):
     next: int | None = Field(description="The `before` of the next page.")
 
 
-class Broker(RequestCommands, ControlCommands, PilotCommands):
+class Broker(RequestCommands, LimitCommands, ClosureCommands, PilotCommands):
     """Lives as long as its engine. Commands raise CommandError; a change is stored when they return.
 
     The API's routes call these methods directly, and their docstrings are in the OpenAPI document.
@@ -151,7 +153,8 @@ class Broker(RequestCommands, ControlCommands, PilotCommands):
         except ReloadError as error:
             raise BadConfiguration(str(error)) from None
         overrides = [each for each in self._ledger.controls if isinstance(each, controls.Override)]
-        masked = [Override.model_validate(o) for o in overrides if _in_file(old, o) != _in_file(new, o)]
+        changed = (each for each in overrides if _in_file(old, each) != _in_file(new, each))
+        masked = [Override.model_validate(each) for each in changed if not is_in_file(new, each)]
         if not mode.dry_run:
             self._record(caller, "reload", "", {"changes": changes, **dict(how)})
             await self._store()
@@ -208,7 +211,10 @@ def _short(text: str) -> str:
 def _in_file(config: Config, override: controls.Override) -> object:
     if override.key == "budget":
         return config.budgets.get(override.scope)
-    return getattr(config.limits_of(override.scope), override.key, None)
+    table = config.limits_of(override.scope)
+    if table and override.every:
+        return table.recurring.get((override.every, override.key), "not set")
+    return getattr(table, override.key, None)
 
 
 def _shown(token: tokens.Token) -> Token:

@@ -1,13 +1,15 @@
 """What operators change while the daemon runs: limits, and whether a scope is open."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from decimal import Decimal
 from enum import StrEnum
+from math import inf
 
+from broker.model.recurrence import Recurrence
 from broker.model.scopes import Scope
 from broker.model.units import format_time
 
-IN_FILE = "the configuration"  # The `who` of a downtime that the file gives.
+IN_FILE = "the configuration"  # The `who` of a downtime or a recurring limit that the file gives.
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,7 @@ class Override:
     at: float
     until: float | None = None
     reason: str = ""
+    every: Recurrence | None = None  # It binds only in these windows.
 
 
 class ClosureKind(StrEnum):
@@ -43,15 +46,53 @@ class Closure:
     remove_running: bool = False  # A drain also removes pilots that have started.
     retire: bool = False  # A drain also tells glideins to start no payload, and to leave after the last.
     deadline: float | None = None  # When a drain that retires removes what still runs.
+    every: Recurrence | None = None  # A downtime closes only these windows between `start` and `until`.
+    skipped: float | None = None  # The end of the window that an operator has opened.
 
     def removes_running(self, now: float) -> bool:
         return self.remove_running or (self.deadline is not None and self.deadline <= now)
+
+    def occurrence(self, now: float) -> "Occurrence | None":
+        """The one that closes the scope now, or else the next."""
+        start, until = self.start, self.until
+        if self.every:
+            window = self.every.window(max(now, start))
+            if min(window.end, end_of(self)) == self.skipped:
+                window = self.every.window(window.end)
+            start, until = max(start, window.start), min(window.end, end_of(self))
+            if start >= until:
+                return None
+        if until is not None and until <= now:
+            return None
+        own = {name: getattr(self, name) for name in _CLOSURE_FIELDS}
+        own.update(start=start, until=until)
+        return Occurrence(**own, closure=self, active=start <= now)
+
+
+_CLOSURE_FIELDS = [field.name for field in fields(Closure)]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Occurrence(Closure):
+    """One unbroken period of a closure. Readers get these, so they need not know whether it recurs."""
+
+    closure: Closure
+    active: bool
+
+    @property
+    def series_until(self) -> float | None:
+        return self.closure.until if self.every else None
 
 
 Control = Override | Closure
 
 
+def end_of(change: Control) -> float:
+    return inf if change.until is None else change.until
+
+
 def signature(change: Control) -> str:
     """Who set it, until when, and why."""
     until = "" if change.until is None else f" until {format_time(change.until)}"
-    return f"by {change.who}{until}" + (f": {change.reason}" if change.reason else "")
+    every = f" (every {change.every})" if change.every else ""
+    return f"by {change.who}{until}{every}" + (f": {change.reason}" if change.reason else "")

@@ -3,6 +3,8 @@
 from typing import Literal, NamedTuple
 
 BUDGET = "budget"  # An override takes this key too, but its unit and period are the file's.
+LARGEST_LIMIT = 10**12
+NO_LIMIT = ("none", "unlimited")  # As operators write it.
 
 
 class LimitKind(NamedTuple):

@@ -1,4 +1,4 @@
-"""Texts that come from a site."""
+"""Keeps texts short."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,6 +12,12 @@ def brief(text: str) -> str:
         return text
     half = LONGEST_TEXT // 2
     return f"{text[: half - 5]} ... {text[-half:]}"
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    """As in "a, b, c and 97 more"."""
+    unique = list(dict.fromkeys(names))
+    return ", ".join(unique[:most]) + (f" and {len(unique) - most} more" if len(unique) > most else "")
 
 
 def digest(texts: Iterable[str]) -> str:

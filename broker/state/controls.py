@@ -1,19 +1,21 @@
 """Operators' overrides and closures."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from decimal import Decimal
 from math import inf
 from typing import Self
 
 import structlog
 
-from broker.config.effective import Config
-from broker.model.controls import IN_FILE, Closure, ClosureKind, Control, Override, signature
-from broker.model.limits import BUDGET
+from broker.config.effective import NO_LIMITS, Config
+from broker.model.controls import IN_FILE, Closure, ClosureKind, Control, Occurrence, Override, end_of
+from broker.model.limits import BUDGET, LIMITS
 from broker.model.pilots import Place
+from broker.model.recurrence import Recurrence
 from broker.model.scopes import Scope
+from broker.policy.limits import Limit
 from broker.policy.orders import retiring_closures
 from broker.state.journal import Journal, from_note
 from broker.state.marks import Marks
@@ -22,37 +24,18 @@ from broker.store.changes import Saved
 log = structlog.get_logger()
 
 
-@dataclass(frozen=True, slots=True)
-class Limit:
-    """One limit as it binds now."""
-
-    value: int | Decimal | None
-    in_file: int | Decimal | None
-    override: Override | None = None
-    beneath: Override | None = None  # It is back when `override` ends.
-
-    @property
-    def origin(self) -> str:
-        if self.override is None:
-            return "from the file"
-        origin = f"override {signature(self.override)}"
-        if self.beneath:
-            value = "no limit" if self.beneath.value is None else self.beneath.value
-            origin += f"; then {value}, {signature(self.beneath)}"
-        return origin
-
-
 def _subject(change: Control) -> str:
     """A control hides the others of its scope that have the same subject. Downtimes hide none."""
+    every = f" every {change.every}" if change.every else ""
     if isinstance(change, Override):
-        return change.key
+        return change.key + every
     if change.kind is ClosureKind.DOWNTIME:
-        return f"{change.kind} {change.start}" + (" in the file" if change.who == IN_FILE else "")
+        return f"{change.kind} {change.start}{every}" + (" in the file" if change.who == IN_FILE else "")
     return change.kind
 
 
-def _end(change: Control) -> float:
-    return inf if change.until is None else change.until
+def _began(change: Control) -> float:
+    return change.at if isinstance(change, Override) else change.start
 
 
 def _is_downtime(change: Control) -> bool:
@@ -67,6 +50,7 @@ class Controls:
         self._marks = marks
         self._now = now  # Of the last `expire`. What has run out by then is hidden until it is deleted.
         self._by_scope: dict[Scope, dict[str, Control]] = {}  # Then by the key of its note.
+        self._in_file: Collection[Recurrence] = ()  # The windows of the file's recurring limits.
         stored: dict[str, Control] = {}
         stored |= {key: from_note(Override, value) for key, value in saved.notes.get("override", {}).items()}
         stored |= {key: from_note(Closure, value) for key, value in saved.notes.get("closure", {}).items()}
@@ -80,17 +64,22 @@ class Controls:
         draft._by_scope = {scope: dict(each) for scope, each in self._by_scope.items()}
         return draft
 
-    def __iter__(self) -> Iterator[Control]:
-        return iter([change for scope in self._by_scope for change in self._of(scope)])
+    def __iter__(self) -> Iterator[Override | Occurrence]:
+        found: list[Override | Occurrence] = []
+        for scope in self._by_scope:
+            found += self.overrides(scope)
+            found += self.closures(scope)
+        return iter(found)
 
     def overrides(self, scope: Scope) -> list[Override]:
         return [each for each in self._of(scope) if isinstance(each, Override)]
 
-    def closures(self, scope: Scope) -> list[Closure]:
-        """Also those that have not begun."""
-        return [each for each in self._of(scope) if isinstance(each, Closure)]
+    def closures(self, scope: Scope) -> list[Occurrence]:
+        """Also those that have not begun. Of one that recurs, the present or the next occurrence."""
+        found = (each.occurrence(self._now) for each in self._of(scope) if isinstance(each, Closure))
+        return [each for each in found if each]
 
-    def retiring(self) -> dict[Scope, list[Closure]]:
+    def retiring(self) -> dict[Scope, list[Occurrence]]:
         """All closures of each scope in which one retires glideins, now or later."""
         found = ((scope, self.closures(scope)) for scope in self._by_scope)
         return {scope: own for scope, own in found if any(each.retire or each.drain_ahead for each in own)}
@@ -104,93 +93,124 @@ class Controls:
         """The longest first, so that the last of each subject is the one in force."""
         if scope not in self._by_scope:
             return []
-        changes = (each for each in self._by_scope[scope].values() if _end(each) > self._now)
-        return sorted(changes, key=_end, reverse=True)
+        changes = (each for each in self._by_scope[scope].values() if end_of(each) > self._now)
+        return sorted(changes, key=end_of, reverse=True)
 
     def _stored(self) -> list[Control]:
         return [change for changes in self._by_scope.values() for change in changes.values()]
 
     def limits(self, config: Config, scope: Scope) -> dict[str, Limit]:
         """Each limit that the file or an override gives the scope, its budget included."""
-        in_file = vars(table) if (table := config.limits_of(scope)) else {}
-        limits = {key: Limit(value, value) for key, value in in_file.items() if value is not None}
+        table = config.limits_of(scope) or NO_LIMITS
+        limits = {key: Limit(value) for key in LIMITS if (value := getattr(table, key)) is not None}
         if budget := config.budgets.get(scope):
-            limits[BUDGET] = Limit(budget.limit, budget.limit)
-        for override in self.overrides(scope):
-            key = override.key
-            beneath = limits[key].override if key in limits else None
-            if key != BUDGET:
-                value = None if override.value is None else int(override.value)
-                limits[key] = Limit(value, in_file.get(key), override, beneath)
-            elif budget:  # An override changes the amount; measure and period are the file's.
-                limits[key] = Limit(override.value, budget.limit, override, beneath)
+            limits[BUDGET] = Limit(budget.limit)
+        recurring = [
+            Override(scope, key, None if value is None else Decimal(value), IN_FILE, 0, every=every)
+            for (every, key), value in table.recurring.items()
+        ]
+        for layer in (*recurring, *self.overrides(scope)):
+            if layer.key != BUDGET or budget:  # An override changes only a budget's amount.
+                below = limits.get(layer.key, Limit(None))
+                limits[layer.key] = Limit(below.in_file, (*below.layers, layer), self._now)
         return limits
 
-    def put(self, change: Control) -> None:
-        """It replaces those of its subject that it outlasts; a downtime, the one with the same start."""
-        for other in list(self._by_scope.get(change.scope, {}).values()):
-            if _subject(other) == _subject(change) and (_end(other) <= _end(change) or _is_downtime(change)):
-                self.drop(other)
+    def limit(self, config: Config, scope: Scope, key: str) -> Limit:
+        return self.limits(config, scope).get(key, Limit(None))
+
+    def put(self, change: Control, *, beneath: bool = False) -> list[Control]:
+        """It replaces those of its subject that it outlasts; a downtime, the one with the same start.
+
+        With `beneath`, those that end sooner stay on top of it. Returns what it has replaced.
+        """
+        replaced = [
+            other
+            for other in self._by_scope.get(change.scope, {}).values()
+            if _subject(other) == _subject(change)
+            and (
+                _is_downtime(change)
+                or end_of(other) == end_of(change)
+                or (end_of(other) < end_of(change) and not beneath)
+            )
+        ]
+        for other in replaced:
+            self.drop(other)
         key = f"{change.scope} {_subject(change)} until {change.until}"
         self._by_scope.setdefault(change.scope, {})[key] = change
         self._note(change, key, change)
         self._marks.expire_at(self._next_time(change))
+        return [each for each in replaced if end_of(each) > self._now]
 
     def drop(self, change: Control) -> None:
+        change = change.closure if isinstance(change, Occurrence) else change
         changes = self._by_scope[change.scope]
         key = next(key for key, each in changes.items() if each == change)
         del changes[key]
         self._note(change, key, None)
 
     def reconfigure(self, config: Config) -> None:
-        for change in sorted(self._stored(), key=_end, reverse=True):
-            if change.who == IN_FILE:
+        for change in sorted(self._stored(), key=end_of, reverse=True):
+            if name := config.renames.get(change.scope.entry or ""):
                 self.drop(change)
-            elif name := config.renames.get(change.scope.entry or ""):
+                renamed = replace(change, scope=Scope.of(**change.scope.names | {"entry": name}))
+                self.put(renamed, beneath=True)
+        skipped = {}
+        for change in self._stored():
+            if isinstance(change, Closure) and change.who == IN_FILE:
+                skipped[change.scope, change.every] = change.skipped
                 self.drop(change)
-                self.put(replace(change, scope=Scope.of(**change.scope.names | {"entry": name})))
         # Of two that start together the longer must stay.
-        for downtime in sorted(config.downtimes, key=_end):
-            self.put(downtime)
+        for downtime in sorted(config.downtimes, key=end_of):
+            self.put(replace(downtime, skipped=skipped.get((downtime.scope, downtime.every))))
+        self._in_file = config.recurrences
+        self._marks.expire_at(self._next_edge_in_file())
 
     def shift(self, seconds: float) -> None:
         """The clock has been set. What was given a length keeps it; a downtime keeps its dates."""
-        timed = [change for change in self if not _is_downtime(change)]
+        timed = [each for each in self._stored() if end_of(each) > self._now and not _is_downtime(each)]
         for change in timed:
             self.drop(change)
         self._now += seconds
         for change in timed:
-            self.put(_shifted(change, seconds))
+            self.put(_shifted(change, seconds), beneath=True)
+        self._marks.orders_changed.set()
 
     def rewind(self) -> None:
         """A control dated in the future was set under another clock, so it runs from now."""
-        for change in self:
-            ahead = (change.at if isinstance(change, Override) else change.start) - self._now
-            if ahead > 0 and not _is_downtime(change):
-                self.drop(change)
-                self.put(_shifted(change, -ahead))
+        early = [each for each in self._stored() if _began(each) > self._now and not _is_downtime(each)]
+        for change in early:
+            self.drop(change)
+        for change in early:
+            self.put(_shifted(change, self._now - _began(change)), beneath=True)
 
     def expire(self, now: float) -> float:
         """Mark what has begun or run out. Returns when the next control does."""
         for change in self._stored():
-            if self._now < _end(change) <= now:
+            if self._now < end_of(change) <= now:
                 log.info("ran out", scope=change.scope, what=_subject(change).split()[0], who=change.who)
             if self._next_time(change) <= now:
                 self._mark(change)
+        if self._next_edge_in_file() <= now:
+            self._marks.mark_everything()
         self._now = now
-        return min(map(self._next_time, self._stored()), default=inf)
+        return min([self._next_edge_in_file(), *map(self._next_time, self._stored())])
 
     def tidy(self, proven: float) -> None:
         """Delete what has surely run out."""
         for change in self._stored():
-            if _end(change) <= proven:
+            if end_of(change) <= proven:
                 self.drop(change)
 
     def _next_time(self, change: Control) -> float:
-        times = [_end(change)]
+        times = [end_of(change)]
         if isinstance(change, Closure):
             times += [change.start, change.deadline or inf]
+        if change.every and end_of(change) > self._now:
+            times.append(change.every.next_edge(self._now))
         return min((time for time in times if time > self._now), default=inf)
+
+    def _next_edge_in_file(self) -> float:
+        return min((each.next_edge(self._now) for each in self._in_file), default=inf)
 
     def _mark(self, change: Control) -> None:
         self._marks.mark(change.scope)

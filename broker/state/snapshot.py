@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from broker.model import scopes
-from broker.model.controls import Closure
+from broker.model.controls import Occurrence
 from broker.model.health import HealthKey
 from broker.model.pilots import State
 from broker.model.records import Pilot
@@ -37,7 +37,7 @@ class SnapshotBuilder:
         self._entries: list[EntryState] = []
         self._scopes: set[Scope] = set()
         self._quotas: dict[Scope, list[Quota]] = {}
-        self._closures: dict[Scope, list[Closure]] = {}
+        self._closures: dict[Scope, list[Occurrence]] = {}
 
     def add(self, name: str, excess_since: ExcessSince) -> EntryState:
         """The whole entry, with the pilots that upkeep has to review."""

@@ -97,6 +97,7 @@ ROUTES = [
     *(_api(f"PATCH /{scope}/limits", Role.OPERATOR, Broker.set_limits) for scope in _SCOPES),
     *(_api(f"DELETE /{scope}/limits", Role.OPERATOR, Broker.reset_limits) for scope in _SCOPES),
     _api("GET /limits", Role.READER, Broker.selected_limits),
+    _api("GET /limits/export", Role.READER, Broker.export_limits),
     _api("PATCH /limits", Role.OPERATOR, Broker.set_selected_limits),
     _api("DELETE /limits", Role.OPERATOR, Broker.reset_selected_limits),
     _api("POST /pause", Role.OPERATOR, Broker.pause),

@@ -18,6 +18,10 @@ HOUR, DAY, YEAR = 3600, 86400, 365 * 86400
 BUDGET = 'budget = { core_hours = 30, period = "month" }'
 
 
+def as_set(rig):
+    return [getattr(each, "closure", each) for each in rig.ledger.controls]
+
+
 def closed(rig, kind=ClosureKind.PAUSE, seconds=None, **more):
     now = rig.clock.time()
     return Closure(Scope.parse("entries/e"), kind, "ops", now, seconds and now + seconds, **more)
@@ -44,7 +48,7 @@ async def test_a_closure_is_back_when_a_timed_one_over_it_ends(rig, kind, first)
     await rig.restart()
     await rig.ask(5)
     await rig.wait(60)
-    assert (rig.jobs(), list(rig.ledger.controls)) == ([], [standing])
+    assert (rig.jobs(), as_set(rig)) == ([], [standing])
 
 
 @simulated
@@ -66,7 +70,7 @@ async def test_a_new_limit_replaces_those_that_it_outlasts(rig):
         await rig.control(max_idle(rig, value, seconds))
     await rig.restart()
     await rig.ask(5)
-    assert (len(rig.jobs()), len(list(rig.ledger.controls))) == (3, 1)
+    assert (len(rig.jobs()), len(as_set(rig))) == (3, 1)
 
 
 @simulated
@@ -77,7 +81,7 @@ async def test_a_timed_drain_of_running_pilots_ends_and_leaves_the_standing_one(
     await rig.control(standing := closed(rig, ClosureKind.DRAIN))
     await rig.control(closed(rig, ClosureKind.DRAIN, 30, remove_running=True))
     await rig.wait(60)
-    assert (rig.jobs(), list(rig.ledger.controls)) == ([], [standing])
+    assert (rig.jobs(), as_set(rig)) == ([], [standing])
 
 
 @pytest.mark.parametrize("limit", [BUDGET, "limits.max_per_hour = 3"], ids=["budget", "rate"])
@@ -139,7 +143,7 @@ async def test_a_brief_jump_of_the_clock_changes_nothing(rig, jump):
     await rig.wait(75)
     rig.clock.offset -= jump
     await rig.restart()
-    assert (rig.spread("entry"), list(rig.ledger.controls)) == ({"e": 3}, [downtime])
+    assert (rig.spread("entry"), as_set(rig)) == ({"e": 3}, [downtime])
     assert rig.reason().code == "budget"
 
 
@@ -162,13 +166,13 @@ async def test_a_start_under_a_clock_far_ahead_deletes_nothing_that_was_set(rig)
     await rig.control(Closure(Scope.parse("entries/e"), ClosureKind.DOWNTIME, "ops", *_week(rig)))
     await rig.control(max_idle(rig, 1, DAY))
     await rig.ask(0, expires=rig.clock.time() + DAY)
-    before = list(rig.ledger.controls), rig.ledger.demand.of("e", "c")
+    before = as_set(rig), rig.ledger.demand.of("e", "c")
     rig.clock.offset += YEAR
     await rig.restart()
     await rig.wait(75)
     rig.clock.offset -= YEAR
     await rig.wait(FOLLOW_AFTER + 30)
-    assert (list(rig.ledger.controls), rig.ledger.demand.of("e", "c")) == before
+    assert (as_set(rig), rig.ledger.demand.of("e", "c")) == before
 
 
 @simulated

@@ -10,7 +10,8 @@ from sqlalchemy import delete
 from broker.demand.pool import slot
 from broker.demand.protocol import Source, SourceError
 from broker.engine import Broker
-from broker.engine.commands.controls import Cancellation, Downtime, Drain, Target
+from broker.engine.commands.closures import Cancellation, Downtime, Drain
+from broker.engine.commands.controls import Target
 from broker.engine.commands.errors import Invalid
 from broker.engine.commands.models import Explained
 from broker.engine.commands.tokens import Caller, Role

@@ -208,7 +208,7 @@ def test_globs_and_attributes_select_scopes_and_mistakes_get_a_sentence(daemons)
         ("pause --host ce9", 1, "no entry selected has the host ce9"),
         ("pause north --for 12:00", 2, "minutes to Slurm"),
         ("limits set north max_idel=3", 2, "no limit max_idel"),
-        ("limits set north max_idle=-1", 2, "0 or more"),
+        ("limits set north max_idle=20%", 2, "a change such as +20%"),
         ("limits set north max_idle=1,000", 2, "whole number"),
         ("limits set north", 2, "at least one limit"),
         ("downtime north --start 01/03/2031", 2, "is not a time"),

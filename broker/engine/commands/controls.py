@@ -1,109 +1,83 @@
-"""Commands that show and override limits, and that close and open scopes."""
+"""What the commands for limits and for closures share: how a change is made, recorded and answered."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
-from datetime import UTC, datetime
-from decimal import Decimal
-from typing import Annotated, Self
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, Discriminator, Field, Tag, model_validator
+from pydantic import Field, PlainValidator, WithJsonSchema
 
-from broker.config.tables import with_limit_fields
 from broker.engine.commands.base import Commands, cooperatively
-from broker.engine.commands.errors import Conflict, Invalid
+from broker.engine.commands.errors import Invalid
 from broker.engine.commands.models import (
     Closure,
     DryRun,
     Explained,
     Lifetime,
     Limit,
-    LimitKey,
+    Moment,
+    NextLimit,
+    Number,
     Override,
+    RecurringLimit,
     Reply,
     Text,
 )
-from broker.engine.commands.selection import Selection, entries_in, existing, select
+from broker.engine.commands.selection import Selection, entries_in
 from broker.engine.commands.tokens import Caller
 from broker.engine.engine import Engine
-from broker.engine.orders import TAKE_NO_ORDERS
-from broker.engine.upkeep import count_closed
 from broker.model import controls as stored
 from broker.model import scopes
-from broker.model.controls import IN_FILE, ClosureKind, Control
+from broker.model.controls import Control
 from broker.model.decisions import Decision, Reason
+from broker.model.recurrence import Recurrence
 from broker.model.scopes import Scope
+from broker.model.text import listed
 from broker.model.units import format_time
 from broker.state.controls import Controls
 from broker.state.quotas import Quotas
-
-Moment = Annotated[
-    AwareDatetime, Field(gt=datetime(2000, 1, 1, tzinfo=UTC), lt=datetime(2200, 1, 1, tzinfo=UTC))
-]
-DurationOrTime = Annotated[
-    Annotated[Lifetime, Tag("duration")] | Annotated[Moment, Tag("time")],
-    Discriminator(lambda value: "time" if "-" in str(value) else "duration"),
-]
-_PUBLISH_TIMEOUT = 5  # Seconds that a command waits for collectors.
 
 
 class Target(Selection, DryRun):
     pass
 
 
-class Reset(DryRun):
-    key: list[LimitKey] = Field(default=[], description="The limits to reset. Default: all.")
+class Lifting(DryRun):
+    every: Annotated[
+        Recurrence | Literal[""] | None,
+        PlainValidator(lambda text: "" if str(text).lower() == "none" else Recurrence.parse(str(text))),
+        WithJsonSchema({"type": "string"}),
+    ] = Field(None, description="Only those that recur so; with `none`, only those that do not recur.")
     reason: Text = ""
 
-
-class SelectedReset(Selection, Reset):
-    pass
-
-
-class Cancellation(Target):
-    reason: Text = ""
+    def takes(self, control: Control) -> bool:
+        return self.every in (None, control.every or "")
 
 
 class Temporary(Explained):
     ttl: Lifetime | None = Field(None, description="How long it lasts. Default: until it is lifted.")
 
 
-class NewLimits(with_limit_fields(Temporary)):  # type: ignore[misc]
-    """A key that is absent stays as it is; null lifts the limit."""
-
-    budget: Annotated[float, Field(ge=0, le=1e15)] | None = Field(
-        None, description="In the unit and for the period of the scope's budget in the file."
+class Scheduled(Temporary):
+    until: Moment | None = Field(None, description="When it ends, in place of `ttl`.")
+    every: Recurrence | None = Field(
+        None, description="Only in these weekly windows.", examples=["Mon-Fri 18:00-08:00 Europe/Oslo"]
     )
 
-    @property
-    def values(self) -> dict[str, Decimal | None]:
-        given = self.model_dump(exclude_unset=True, exclude={"ttl", "reason"})
-        return {
-            key: None if value is None else Decimal(str(value).removesuffix(".0"))
-            for key, value in given.items()
-        }
-
-    @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
-        if not self.values:
-            raise ValueError('give a limit, such as {"max_idle": 5}')
-        return self
-
-
-class Drain(Temporary):
-    running: bool = Field(False, description="Also remove pilots that have started.")
-    retire: bool = Field(False, description="Running glideins finish their payloads, start none, and leave.")
-    deadline: DurationOrTime | None = Field(
-        None, description="With `retire`: after how long, or when, what still runs is evicted and removed."
-    )
-
-
-class Downtime(Temporary):
-    """A downtime ends at `until`, or `ttl` after its start, or never."""
-
-    start: Moment | None = Field(None, description="Default: now.")
-    until: Moment | None = None
-    drain_ahead: bool = Field(False, description="Hold back pilots, and retire glideins, ahead of it.")
+    def end(self, start: float, now: float) -> float | None:
+        """Raises Invalid if it would never act."""
+        if self.until and self.ttl:
+            raise Invalid("give an end or a length, not both")
+        if (end := self.until.timestamp() if self.until else self.ttl and start + self.ttl) is None:
+            return None
+        if end <= max(start, now):
+            fault = "has passed" if end <= now else "is not after its start"
+            raise Invalid(f"the end, {format_time(end)}, {fault}")
+        if self.every and end <= (first := self.every.window(max(start, now)).start):
+            raise Invalid(
+                f"the end, {format_time(end)}, leaves no window: the first is at {format_time(first)}"
+            )
+        return end
 
 
 class Effect(Reply):
@@ -121,6 +95,16 @@ class Limits(Reply):
     limits: list[Limit]
 
 
+class Changed(Reply):
+    """One limit that a change was about. If it was left as it is, `after` equals `before`."""
+
+    scope: str
+    key: str
+    before: Number | None
+    after: Number | None
+    in_force: Number | None = Field(description="What binds now: not `after`, if another lies over that.")
+
+
 class Change(Limits):
     """`limits` and `closures` are as they stand afterwards. Only a dry run has `effects`."""
 
@@ -128,171 +112,84 @@ class Change(Limits):
     scopes: list[str]
     set: list[Override | Closure]
     lifted: list[Override | Closure]
+    replaced: list[Override | Closure] = Field(description="What had to go for those that were set.")
+    changed: list[Changed] = Field(default=[], description="Each limit, before and after.")
     closures: list[Closure]
     effects: list[Effect]
-    removes: int = Field(description="The pilots that a drain removes.")
-    retires: int = Field(description="The glideins that are told to retire.")
-    cannot_retire: int = Field(description="The pilots that should retire, but take no orders.")
+    removes: int = Field(0, description="The pilots that a drain removes.")
+    retires: int = Field(0, description="The glideins that are told to retire.")
+    cannot_retire: int = Field(0, description="The pilots that should retire, but take no orders.")
     warnings: list[str]
 
 
+@dataclass
+class Edit:
+    """A change in the making. Nothing awaits until it is recorded, so no plan or caller sees a part of it."""
+
+    caller: Caller
+    selected: list[Scope]
+    dry_run: bool
+    controls: Controls  # For a dry run, a draft.
+    now: float
+    added: list[Control] = field(default_factory=list)
+    lifted: list[Control] = field(default_factory=list)
+    replaced: list[Control] = field(default_factory=list)
+    audit: dict[Scope, dict[str, Any]] = field(default_factory=lambda: defaultdict(dict))
+    warnings: dict[str, list[Scope]] = field(default_factory=dict)
+
+    def warn(self, text: str, *where: Scope) -> None:
+        """One text makes one warning, however many scopes it is about."""
+        self.warnings.setdefault(text, []).extend(where)
+
+    def put(self, control: Control, *, beneath: bool = False) -> None:
+        self.replaced += self.controls.put(control, beneath=beneath)
+        self.added.append(control)
+
+    def lift(self, control: Control) -> None:
+        self.controls.drop(control)
+        self.lifted.append(control)
+
+    def shown(self, control: Control) -> Override | Closure | None:
+        """None for a closure that has no occurrence left."""
+        if isinstance(control, stored.Override):
+            return Override.model_validate(control)
+        own = control if isinstance(control, stored.Occurrence) else control.occurrence(self.now)
+        return Closure.model_validate(own) if own else None
+
+
 class ControlCommands(Commands):
-    async def limits(self, scope: Scope) -> Limits:
-        """One scope's limits, and where each comes from."""
-        return Limits(limits=limits_of(self.engine, existing(self.engine, scope)))
+    def _edit(self, caller: Caller, selected: list[Scope], how: DryRun) -> Edit:
+        controls, now = self._ledger.controls, self.now
+        self._ledger.marks.expire_at(controls.expire(now))
+        return Edit(caller, selected, how.dry_run, controls.draft() if how.dry_run else controls, now)
 
-    async def selected_limits(self, where: Selection) -> Limits:
-        """Every limit that applies at the selected scopes' entries; without a selection, all limits."""
-        selected = await select(self.engine, where) if where.selects else None
-        return Limits(limits=await self._limits(await self._related(selected), self._ledger.controls))
+    async def _finish(self, edit: Edit, action: str, reason: str) -> Change:
+        if not edit.dry_run:
+            for scope, detail in edit.audit.items():
+                self._record(edit.caller, action, scope, detail | {"reason": reason})
+            self.engine.list_soon(edit.audit)
 
-    async def set_limits(self, caller: Caller, scope: Scope, how: DryRun, new: NewLimits) -> Change:
-        """Override limits of one scope. Lowering a limit removes no pilot."""
-        return await self.set_selected_limits(caller, Target.model_construct(scope=[scope], **dict(how)), new)
+        async def shown(changes: Sequence[Control]) -> list[Override | Closure]:
+            return [own async for each in cooperatively(changes) if (own := edit.shown(each))]
 
-    async def set_selected_limits(self, caller: Caller, where: Target, new: NewLimits) -> Change:
-        """Override limits in each selected scope."""
-        selected, values, now = await select(self.engine, where), new.values, self.now
-        for scope in selected if "budget" in values else ():
-            if scope not in self.engine.config.budgets:
-                raise Conflict(f"{scope} has no budget in the file, so its unit and period are unknown")
-        overrides = [
-            stored.Override(scope, key, value, caller.name, now, new.ttl and now + new.ttl, new.reason)
-            for scope in selected
-            for key, value in values.items()
-        ]
-        return await self._change(caller, "set limits", selected, where, new.reason, put=overrides)
-
-    async def reset_limits(self, caller: Caller, scope: Scope, how: Reset) -> Change:
-        """Go back to the file's limits in one scope."""
-        return await self.reset_selected_limits(
-            caller, SelectedReset.model_construct(scope=[scope], **dict(how))
-        )
-
-    async def reset_selected_limits(self, caller: Caller, where: SelectedReset) -> Change:
-        """Go back to the file's limits in each selected scope."""
-        selected = await select(self.engine, where)
-        overrides = (each for scope in selected for each in self._ledger.controls.overrides(scope))
-        lifted = [each for each in overrides if not where.key or each.key in where.key]
-        return await self._change(caller, "reset limits", selected, where, where.reason, drop=lifted)
-
-    async def pause(self, caller: Caller, where: Target, how: Temporary) -> Change:
-        """Stop submission."""
-        return await self._close(caller, where, _closure(caller, ClosureKind.PAUSE, self.now, how))
-
-    async def drain(self, caller: Caller, where: Target, how: Drain) -> Change:
-        """Stop submission, and remove idle pilots. Running ones stay, retire, or are removed too."""
-        if how.retire and how.running:
-            raise Invalid("give retire, which lets payloads finish, or running, which ends them; not both")
-        closure = _closure(caller, ClosureKind.DRAIN, self.now, how)
-        closure = replace(closure, remove_running=how.running, retire=how.retire)
-        return await self._close(caller, where, replace(closure, deadline=_deadline(closure, how)))
-
-    async def downtime(self, caller: Caller, where: Target, how: Downtime) -> Change:
-        """Stop submission between two times."""
-        if how.until and how.ttl:
-            raise Invalid("give the downtime an end or a length, not both")
-        now = self.now
-        closure = _closure(caller, ClosureKind.DOWNTIME, how.start.timestamp() if how.start else now, how)
-        until = how.until.timestamp() if how.until else closure.until
-        if until is not None and until <= max(closure.start, now):
-            fault = "has passed" if until <= now else "is not after its start"
-            raise Invalid(f"the downtime's end, {format_time(until)}, {fault}")
-        return await self._close(caller, where, replace(closure, until=until, drain_ahead=how.drain_ahead))
-
-    async def cancel_downtime(self, caller: Caller, where: Cancellation) -> Change:
-        """Lift the selected scopes' downtimes, also those that have not begun."""
-        selected = await select(self.engine, where)
-        lifted = [each for each in self._liftable(selected) if each.kind is ClosureKind.DOWNTIME]
-        return await self._change(caller, "cancel downtime", selected, where, where.reason, drop=lifted)
-
-    async def resume(self, caller: Caller, where: Target, how: Explained) -> Change:
-        """Lift the selected scopes' pauses and drains, and their downtimes that have begun."""
-        selected, now = await select(self.engine, where), self.now
-        lifted = [each for each in self._liftable(selected) if each.start <= now]
-        return await self._change(caller, "resume", selected, where, how.reason, drop=lifted)
-
-    def _liftable(self, selected: Iterable[Scope]) -> list[stored.Closure]:
-        """Not the file's downtimes, which would come back with the next reload."""
-        closures = (each for scope in selected for each in self._ledger.controls.closures(scope))
-        return [each for each in closures if each.who != IN_FILE]
-
-    async def _close(self, caller: Caller, where: Target, closure: stored.Closure) -> Change:
-        selected = await select(self.engine, where)
-        closures = [replace(closure, scope=scope) async for scope in cooperatively(selected)]
-        return await self._change(caller, closure.kind.value, selected, where, closure.reason, put=closures)
-
-    async def _change(
-        self,
-        caller: Caller,
-        action: str,
-        selected: list[Scope],
-        how: DryRun,
-        reason: str,
-        *,
-        put: Sequence[Control] = (),
-        drop: Sequence[Control] = (),
-    ) -> Change:
-        counts = await self._count_closed(put)
-        # Nothing awaits until the whole change is made and recorded, so no plan sees a part of it.
-        controls = self._ledger.controls.draft() if how.dry_run else self._ledger.controls
-        for control in drop:
-            controls.drop(control)
-        for control in put:
-            controls.put(control)
-        if not how.dry_run:
-            details = _audit_details(put, drop)
-            for scope, detail in details.items():
-                self._record(caller, action, scope, detail | {"reason": reason})
-            self.engine.list_soon(details)
-
-        warnings = list(self._unknown_clients(selected))
-        if spared := counts["spared"]:
-            warnings.append(
-                f"{spared} idle pilots stay, as they have reached their site and may be running: "
-                "`remove --state idle --running` takes them"
-            )
-        if untold := counts["untold"]:
-            warnings.append(f"{untold} pilots cannot be told to retire, as they {TAKE_NO_ORDERS}")
-        related = cooperatively(await self._related(selected))
+        controls, related = edit.controls, cooperatively(await self._related(edit.selected))
         reply = Change(
-            dry_run=how.dry_run,
-            scopes=selected,
-            set=[_shown(each) async for each in cooperatively(put)],
-            lifted=[_shown(each) async for each in cooperatively(drop)],
-            limits=await self._limits(selected, controls),
+            dry_run=edit.dry_run,
+            scopes=edit.selected,
+            set=await shown(edit.added),
+            lifted=await shown(edit.lifted),
+            replaced=await shown(edit.replaced),
+            limits=await self._limits(edit.selected, controls),
             closures=[Closure.model_validate(each) async for at in related for each in controls.closures(at)],
-            effects=await self._effects(controls, selected) if how.dry_run else [],
-            removes=counts["removed"],
-            retires=counts["told"],
-            cannot_retire=counts["untold"],
-            warnings=warnings,
+            effects=await self._effects(controls, edit.selected) if edit.dry_run else [],
+            warnings=[
+                *self._unknown_clients(edit.selected),
+                *(f"{listed(at)}: {text}" if at else text for text, at in edit.warnings.items()),
+            ],
         )
-        if not how.dry_run:
+        if not edit.dry_run:
             await self._store()
-            reply.warnings += await self._unpublished([*put, *drop])
         return reply
-
-    async def _count_closed(self, put: Sequence[Control]) -> Counter[str]:
-        closures = (each for each in put if isinstance(each, stored.Closure))
-        acting = {each.scope: each for each in closures if each.kind is ClosureKind.DRAIN or each.drain_ahead}
-        counts = Counter[str]()
-        async for entry in cooperatively(await entries_in(self.engine, acting) if acting else ()):
-            counts += count_closed(self._ledger, acting, entry, self.engine.orders.takes_orders)
-        return counts
-
-    async def _unpublished(self, changes: Sequence[Control]) -> list[str]:
-        """Waits until collectors have the orders that follow from a change, and names those that lag."""
-        closures = (each for each in changes if isinstance(each, stored.Closure))
-        changed = [each.scope for each in closures if each.kind is not ClosureKind.PAUSE]
-        if not changed:
-            return []
-        late = await self.engine.orders.unpublished(await entries_in(self.engine, changed), _PUBLISH_TIMEOUT)
-        return [
-            f"the glideins of {each.destination.collector} have not been told yet, and the broker keeps "
-            f"trying: {each.error or f'no answer within {_PUBLISH_TIMEOUT}s'}"
-            for each in late
-        ]
 
     async def _related(self, selected: list[Scope] | None) -> Collection[Scope]:
         """The selected scopes, and all scopes of their entries. None selects every scope in use."""
@@ -311,8 +208,8 @@ class ControlCommands(Commands):
             and not self._ledger.pilots.counts(scopes.client(client)).total
             and not any(client in by_client for by_client in self._ledger.demand.by_entry().values())
         }
-        text = "names a client that has no request and no pilot"
-        return (f"{scope} {text}" for scope in selected if scope.client in unknown)
+        if odd := [scope for scope in selected if scope.client in unknown]:
+            yield f"{listed(odd)} names a client that has no request and no pilot"
 
     async def _effects(self, draft: Controls, selected: list[Scope]) -> list[Effect]:
         def gist(decision: Decision) -> tuple[int, str, str]:
@@ -349,41 +246,10 @@ def limits_of(engine: Engine, scope: Scope, controls: Controls | None = None) ->
             origin=limit.origin,
             in_file=limit.in_file,
             override=Override.model_validate(limit.override) if limit.override else None,
+            recurring=[RecurringLimit.model_validate(each) for each in limit.recurring.values()],
+            next=NextLimit(at=then.now, limit=then.value, origin=then.origin)
+            if limit.layers and (then := limit.following())
+            else None,
         )
         for key, limit in limits.items()
     ]
-
-
-def _closure(caller: Caller, kind: ClosureKind, start: float, how: Temporary) -> stored.Closure:
-    """Its scope is still to be filled in."""
-    return stored.Closure(Scope.of(), kind, caller.name, start, how.ttl and start + how.ttl, how.reason)
-
-
-def _deadline(drain: stored.Closure, how: Drain) -> float | None:
-    if how.deadline is None:
-        return None
-    if not how.retire:
-        raise Invalid("a deadline needs retire")
-    deadline = how.deadline.timestamp() if isinstance(how.deadline, datetime) else drain.start + how.deadline
-    if deadline <= drain.start:
-        raise Invalid(f"the deadline, {format_time(deadline)}, has passed")
-    if drain.until is not None and deadline >= drain.until:
-        raise Invalid(f"the deadline, {format_time(deadline)}, is not before the drain's end")
-    return deadline
-
-
-def _shown(control: Control) -> Override | Closure:
-    return (Override if isinstance(control, stored.Override) else Closure).model_validate(control)
-
-
-def _audit_details(put: Sequence[Control], drop: Sequence[Control]) -> dict[Scope, dict[str, object]]:
-    details: dict[Scope, dict[str, object]] = {}
-    for control in put:
-        shown = _shown(control).model_dump(mode="json", exclude={"scope", "who", "at", "kind", "reason"})
-        if isinstance(control, stored.Override):
-            shown = {shown["key"]: shown["value"], "until": shown["until"]}
-        details.setdefault(control.scope, {}).update(shown)
-    for control in drop:
-        what = control.key if isinstance(control, stored.Override) else control.kind.value
-        details.setdefault(control.scope, {})[what] = "lifted"
-    return details

@@ -7,17 +7,16 @@ from functools import lru_cache
 from typing import Annotated, Any
 
 from pydantic import (
+    AwareDatetime,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
-    GetPydanticSchema,
     PlainSerializer,
     WithJsonSchema,
 )
-from pydantic_core.core_schema import literal_schema
 
-from broker.config.fields import Period
+from broker.config.fields import Period, one_of
 from broker.model.controls import ClosureKind
 from broker.model.limits import OVERRIDE_KEYS
 
@@ -67,7 +66,10 @@ Lifetime = Annotated[
 Text = Annotated[str, Field(max_length=500)]
 Flag = Annotated[bool, BeforeValidator(lambda value: value == "" or value)]  # `?dry_run` alone is true.
 RowId = Annotated[int, Field(ge=0, lt=2**63)]
-LimitKey = Annotated[str, GetPydanticSchema(lambda *_: literal_schema(list(OVERRIDE_KEYS)))]
+LimitKey = Annotated[str, one_of(OVERRIDE_KEYS)]
+Moment = Annotated[
+    AwareDatetime, Field(gt=datetime(2000, 1, 1, tzinfo=UTC), lt=datetime(2200, 1, 1, tzinfo=UTC))
+]
 
 
 class DryRun(Query):
@@ -97,9 +99,12 @@ class Override(Reply):
     at: Time
     until: Time | None
     reason: str
+    every: str | None
 
 
 class Closure(Reply):
+    """If it recurs, `start` and `until` are those of its present or next occurrence."""
+
     scope: str
     kind: ClosureKind
     who: str
@@ -110,6 +115,23 @@ class Closure(Reply):
     remove_running: bool
     retire: bool
     deadline: Time | None
+    every: str | None
+    series_until: Time | None = Field(description="When it stops recurring.")
+    active: bool = Field(description="It closes the scope now.")
+
+
+class NextLimit(Reply):
+    at: Time
+    limit: Number | None
+    origin: str
+
+
+class RecurringLimit(Reply):
+    every: str
+    value: Number | None
+    who: str
+    until: Time | None
+    reason: str
 
 
 class Limit(Reply):
@@ -122,6 +144,8 @@ class Limit(Reply):
     origin: str
     in_file: Number | None = None
     override: Override | None = None
+    recurring: list[RecurringLimit] = Field(default=[], description="Also outside their windows.")
+    next: NextLimit | None = Field(None, description="What time alone will next make of it.")
 
 
 class Request(Reply):

@@ -25,7 +25,7 @@ class Selection(Query):
         default=[], max_length=20, description="Only sub-entries whose pilots go through such a host."
     )
     where: list[Annotated[Pattern, Field(pattern="^[^=]+=")]] = Field(
-        default=[], max_length=20, description="`ATTR=VALUE`: only entries with such an attribute."
+        default=[], max_length=20, description="`ATTR=VALUE`: only entries with that value, or list member."
     )
 
     @property
@@ -40,8 +40,7 @@ async def select(engine: Engine, selection: Selection) -> list[Scope]:
     found: list[Scope] = []
     known: Collection[Scope] = ()  # Only a glob needs them.
     for given in selection.scope or ["*"]:
-        pattern = given.strip("/")
-        pattern = pattern if "/" in pattern else f"entries/{pattern}"
+        pattern = in_full(given)
         if set(pattern) & set("*?["):
             known = known or await _all_scopes(engine)
             found += await _matching(pattern, known)
@@ -53,6 +52,12 @@ async def select(engine: Engine, selection: Selection) -> list[Scope]:
         wanted = [*(f"the host {host}" for host in selection.host), *selection.where]
         raise NotFound(f"no entry selected has {' and '.join(wanted)}")
     return list(dict.fromkeys(found))
+
+
+def in_full(text: str) -> str:
+    """A name by itself is an entry's."""
+    text = text.strip("/")
+    return text if "/" in text else f"entries/{text}"
 
 
 def existing(engine: Engine, text: str) -> Scope:
@@ -143,11 +148,11 @@ def _narrowed(engine: Engine, scope: Scope, selection: Selection) -> list[Scope]
 
 
 def _has(entry: Entry, condition: str) -> bool:
-    """As in ClassAds, case does not matter."""
+    """As in ClassAds, case does not matter. A list matches as a whole, and by each of its members."""
     name, _, value = (part.strip() for part in condition.lower().partition("="))
-    return any(
-        key.lower() == name and fnmatchcase(str(own).lower(), value) for key, own in entry.attributes.items()
-    )
+    values = (str(own).lower() for key, own in entry.attributes.items() if key.lower() == name)
+    # Only commas divide a list: names of sites and resources have spaces in them.
+    return any(fnmatchcase(each.strip(), value) for own in values for each in (own, *own.split(",")))
 
 
 def _goes_through(engine: Engine, sub: SubEntry, patterns: list[str]) -> bool:
