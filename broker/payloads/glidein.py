@@ -36,6 +36,7 @@ _PARTS = (
     "payloads",
     "hook",
     "black_hole",
+    "wrapper",
     "main",
 )
 

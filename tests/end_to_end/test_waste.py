@@ -59,6 +59,19 @@ def test_jobs_that_match_and_never_start_are_slowed_and_named(grid, daemons, use
     assert len(daemon.rows("SELECT id FROM pilots")) <= 3
 
 
+def test_a_broken_wrapper_loses_no_job_and_its_entry_backs_off(daemons, user, site):
+    pilot = site["defaults"]["pilot"]
+    pilot["cpus"], pilot["glidein"]["settings"] = 1, ON_LOOPBACK | {"USER_JOB_WRAPPER": "/bin/false"}
+    site["defaults"] |= {"backoff": {"first": "5m"}, "limits": {"max_idle": 4, "max_total": 4}}
+    daemon = daemons(site).start()
+    user.submit(4)
+    eventually(
+        lambda: "backing off" in daemon.log and not daemon.entry("north")["total"], timeout=120, pause=1
+    )
+    assert "the node grid is a black hole" in why(daemon)
+    eventually(lambda: user.statuses() == [1] * 4)
+
+
 def test_small_jobs_ask_the_free_plain_entry_alone_until_it_closes(daemons, user, site):
     site["backends"]["site"] = {"type": "htcondor", "schedd": "parked@grid"}
     site["defaults"]["htcondor"] = {"grid_resource": user.grid.ce}

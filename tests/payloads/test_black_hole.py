@@ -18,14 +18,41 @@ def with_wrapper(node, text):
     return {"USER_JOB_WRAPPER": str(path)}
 
 
-def test_a_wrapper_that_never_works_costs_one_job(node, user):
-    user.submit(20)
-    status, words = node.start(shape={"cpus": 4}, settings={"USER_JOB_WRAPPER": "/bin/false"}).ending()
-    assert status == 18
-    assert words == "the node grid is a black hole: jobs fail at once, and so does a test job, with status 1"
-    assert (node.work().jobs, node.work().failed) == (1, 1)
-    eventually(lambda: user.statuses() == [1] * 19)
+@pytest.mark.parametrize(
+    ("wrapper", "cause"),
+    [
+        ("/bin/false", "jobs fail at once, and so does a test job, with status 1"),
+        ("/nowhere", "the wrapper /nowhere cannot be run"),
+    ],
+    ids=["failing", "missing"],
+)
+def test_a_wrapper_that_never_works_costs_no_job(node, user, wrapper, cause):
+    user.submit(6, script="echo ok")
+    node.start(shape={"cpus": 4}, settings={"USER_JOB_WRAPPER": wrapper})
+    assert node.ending() == (18, f"the node grid is a black hole: {cause}")
+    assert node.work().jobs == node.work().failed > 0
+    eventually(lambda: user.statuses() == [1] * 6)
     eventually(lambda: not user.slots())
+    node.start(shape={"cpus": 4})
+    eventually(lambda: user.outputs() == ["ok\n"] * 6)
+
+
+def test_a_job_under_a_wrapper_in_doubt_keeps_its_input_environment_signals_and_status(node, user):
+    (job := node.folder / "job").write_text(
+        f"#!/bin/bash\ntrap 'cat; echo $PATH $job; exit 7' INT\n: >{node.folder}/ready\n"
+        "while :; do sleep 0.1; done\n"
+    )
+    job.chmod(0o755)
+    (node.folder / "in").write_text("input\n")
+    environment = '"PATH=/mine:/usr/bin job=mine"'
+    user.submit(executable=job, input="in", environment=environment)
+    wrapper = f'test "$1" = {job} || exit 1\necho $PPID >{node.folder}/parent\nexec "$@"'
+    node.start(settings=with_wrapper(node, wrapper))
+    eventually((node.folder / "ready").exists)
+    # The starter signals only the process that it started.
+    node.grid.run("kill", "-INT", (node.folder / "parent").read_text().strip())
+    eventually(lambda: user.history("ExitCode") == [{"ExitCode": 7}])
+    assert user.outputs() == ["input\n/mine:/usr/bin mine\n"]
 
 
 def test_a_node_that_breaks_later_lets_its_running_payload_finish(node, user):
@@ -67,7 +94,7 @@ def test_a_wrapper_that_refuses_only_the_test_job_is_no_black_hole(node, user):
 
 @pytest.mark.parametrize(
     "needs",
-    ['test "$WORDS" = "it\'s a \\"b\\"" || exit 1', "case $* in *ran*) ;; *) exit 2;; esac"],
+    ['test "$WORDS" = "it\'s a \\"b\\"" || exit 1', "case $* in *ran*) ;; *) exit 1;; esac"],
     ids=["environment", "arguments"],
 )
 def test_failing_jobs_under_a_wrapper_that_needs_a_real_job_are_no_black_hole(node, user, needs):

@@ -1,14 +1,13 @@
 # Tells a node on which every job fails from jobs that fail by themselves.
 
-readonly glidein_quick_limit=20000 # A payload that fails within so many milliseconds casts doubt on the node.
+readonly glidein_quick_seconds=20 # A payload that fails sooner casts doubt on the node.
+readonly glidein_quick_limit=$((1000 * glidein_quick_seconds))
 glidein_black_hole='' glidein_black_hole_since=''
 glidein_quick_failures=0 glidein_next_probe=3 # Both count from the last success.
 declare -A glidein_failing_users=()
 glidein_probe_status=0   # Of the last test job.
-glidein_probe_is_valid=1 # Not once jobs have got through where it failed.
+glidein_probe_is_valid=1 # Not if it failed from the start, or jobs have got through where it failed.
 glidein_wrapper_is_checked=0
-glidein_first_payload='' # Its starter, while it runs though the wrapper failed the test job.
-glidein_holds_starters=0 # Whether other payloads wait for that one's outcome.
 
 # Prints a line NAME=VALUE for each variable of a job.
 job_environment() {
@@ -30,7 +29,7 @@ probe() {
       _CONDOR_MACHINE_AD="$folder/.machine.ad" _CONDOR_WRAPPER_ERROR_FILE="$folder/.job_wrapper_failure"
   } >probe.env
   # shellcheck disable=SC2016  # For the inner shell.
-  run_and_watch $((glidein_quick_limit / 1000)) "$BASH" -pc \
+  run_and_watch $glidein_quick_seconds "$BASH" -pc \
     'mapfile -t <probe.env && cd "$0" && { export "${MAPFILE[@]}"; exec "$@"; }' "$folder" \
     ${glidein_wrapper:+"$glidein_wrapper"} /bin/sh -c 'exit 0'
 }
@@ -49,11 +48,17 @@ probe_node() {
   ((glidein_probe_status == 0))
 }
 
-# check_wrapper_once STARTER JOB_AD MACHINE_AD. Else a bad wrapper would cost a job for each core.
+describe_probe() {
+  echo "jobs fail at once, and so does a test job, with status $glidein_probe_status$(last_output | sed 's/^./: &/')"
+}
+
+# check_wrapper_once JOB_AD MACHINE_AD. A wrapper may need a real job, so only those can show that it is broken.
 check_wrapper_once() {
   [[ $glidein_wrapper ]] && ((!glidein_wrapper_is_checked)) || return 0
   glidein_wrapper_is_checked=1
-  probe_node "$2" "$3" || glidein_first_payload=$1 glidein_holds_starters=1 glidein_next_probe=1
+  probe_node "$1" "$2" && return
+  glidein_probe_is_valid=0
+  describe_probe >wrapper_in_doubt
 }
 
 # note_outcome OUTCOME MILLISECONDS USER JOB_AD
@@ -92,15 +97,14 @@ fails_like_probe() {
 
 # No starter gets an answer meanwhile.
 check_for_black_hole() {
-  [[ $glidein_first_payload && ! ${glidein_began[$glidein_first_payload]} ]] && glidein_first_payload=''
-  [[ $glidein_first_payload ]] && ! has_lasting_payload || glidein_holds_starters=0
-  [[ $glidein_black_hole || $glidein_first_payload ]] && return
-  if ((glidein_quick_failures >= 6 && ${#glidein_failing_users[@]} >= 3)) && ! has_lasting_payload; then
+  [[ $glidein_black_hole ]] && return
+  if [[ -s handed_back ]]; then
+    declare_black_hole "$(last_line handed_back)"
+  elif ((glidein_quick_failures >= 6 && ${#glidein_failing_users[@]} >= 3)) && ! has_lasting_payload; then
     declare_black_hole "$glidein_quick_failures jobs of ${#glidein_failing_users[@]} users failed at once, and none succeeded"
   elif ((glidein_probe_is_valid && glidein_quick_failures >= glidein_next_probe)); then
     glidein_next_probe=$((glidein_quick_failures + 3))
     cp failed.ad probed.ad # More can fail during the test.
-    ! probe_node probed.ad machine.ad && fails_like_probe probed.ad && declare_black_hole \
-      "jobs fail at once, and so does a test job, with status $glidein_probe_status$(last_output | sed 's/^./: &/')"
+    ! probe_node probed.ad machine.ad && fails_like_probe probed.ad && declare_black_hole "$(describe_probe)"
   fi
 }

@@ -8,7 +8,7 @@ glidein_announced_policy='' glidein_reconfigured=''
 start_htcondor() {
   local limit=0 # None. It ends HTCondor even if this shell is killed.
   ((glidein_granted_end == glidein_never)) || limit=$((glidein_granted_end - glidein_time))
-  write_program cron_job "cd ${glidein_dir@Q} && echo \$\$ >cron_job.pid && exec cat <>cron_pipe"
+  write_program cron_job "$(declare -p PATH)" "cd ${glidein_dir@Q} && echo \$\$ >cron_job.pid && exec cat <>cron_pipe"
   timeout --foreground -s QUIT -k 25 "$limit" "$glidein_release/sbin/condor_master" -f \
     </dev/null >log/output 2>&1 {glidein_stdout}>&- {glidein_stderr}>&- &
   glidein_master=$! glidein_announced_policy=$glidein_policy

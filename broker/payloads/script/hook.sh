@@ -38,7 +38,7 @@ ask_to_start() {
 install_hook() {
   local glidein_next_hook=$2
   write_program "hook.$1" "$(
-    declare -p glidein_dir glidein_shell glidein_answer_timeout glidein_next_hook
+    declare -p PATH glidein_dir glidein_shell glidein_answer_timeout glidein_next_hook
     declare -f is_alive await_answer ask_to_start
   )" ask_to_start
   echo "$1_HOOK_PREPARE_JOB_BEFORE_TRANSFER = $glidein_dir/hook.$1"
@@ -72,7 +72,6 @@ has_request() {
 answer_starters() {
   local request starter machine_ad answer
   for request in starting/*.ready; do
-    ((glidein_holds_starters)) && return
     [[ -e $request ]] || continue
     request=${request%.ready} starter=${request#*/} answer=no
     read -r machine_ad <"$request.machine"
@@ -81,7 +80,7 @@ answer_starters() {
     check_for_black_hole
     update_policy
     if policy_allows "$request.ad"; then
-      check_wrapper_once "$starter" "$request.ad" "$machine_ad"
+      check_wrapper_once "$request.ad" "$machine_ad"
       # Its job may have been removed meanwhile, or its hook may have given up.
       [[ -e $request.ready ]] && is_alive "$starter" && answer=yes && admit "$starter" "$request.ad" "$machine_ad"
     fi

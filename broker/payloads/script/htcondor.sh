@@ -39,7 +39,7 @@ setting() { "$glidein_release/bin/condor_config_val" "$1" 2>/dev/null; }
 
 # write_program NAME LINE... With -p, bash skips BASH_ENV, through which Lmod would load for each payload.
 write_program() {
-  printf '%s\n' "#!$BASH -p" "$(declare -p PATH)" "${@:2}" >"$1"
+  printf '%s\n' "#!$BASH -p" "${@:2}" >"$1"
   chmod 700 "$1"
 }
 
@@ -126,6 +126,6 @@ prepare_htcondor() {
   glidein_name=glidein_${glidein_dir##*.} glidein_job_id=${PILOT_JOB_ID//[\"\\\$[:cntrl:]]/}
   configure >"$CONDOR_CONFIG"
   with_timeout 2m "$glidein_release/bin/condor_config_val" START || leave htcondor "HTCondor cannot start: $(last_output)"
-  glidein_wrapper=$(setting USER_JOB_WRAPPER)
+  install_wrapper
   install_hooks
 }

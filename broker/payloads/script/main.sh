@@ -39,7 +39,7 @@ serve() {
     publish_if_due
     announce_policy
     print_work_if_due
-    if has_request && ((!glidein_holds_starters)); then
+    if has_request; then
       sleep_or_wake 0.01 # Another wait may have taken its signal.
     elif ((glidein_age - glidein_asked_at < 60000)); then
       sleep_or_wake 0.1 # Only short payloads need their ends timed closely.

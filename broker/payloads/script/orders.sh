@@ -45,7 +45,7 @@ update_policy() {
     lower glidein_to_retire "$glidein_to_die"
   fi
   [[ $glidein_black_hole ]] && lower glidein_to_retire "$glidein_black_hole_since"
-  glidein_is_draining=$((glidein_time >= glidein_to_retire || glidein_holds_starters ||
+  glidein_is_draining=$((glidein_time >= glidein_to_retire ||
     glidein_min_cpus || glidein_min_memory || glidein_min_gpus))
   glidein_policy="GLIDEIN_ToRetire = $glidein_to_retire
 GLIDEIN_ToDie = $glidein_to_die

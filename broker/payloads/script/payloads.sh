@@ -32,11 +32,13 @@ read_history() {
       ad["JobDuration"] * 1000, (ad["RemoteUserCpu"] + ad["RemoteSysCpu"]) * 1000, ad["User"] }' "$1"
 }
 
+starter_log() { tail -n 200 "log/StarterLog.${glidein_slot_of[$1]}" | grep -aF "(pid:$1) "; }
+
 # The history cannot tell, since an evicted job may catch the signal and exit with 0.
-was_evicted() {
-  tail -n 200 "log/StarterLog.${glidein_slot_of[$1]}" | grep -aF "(pid:$1) " |
-    grep -am 1 -E 'Process exited|Shutdown(Fast|Graceful) all jobs' | grep -q Shutdown
-}
+was_evicted() { starter_log "$1" | grep -am 1 -E 'Process exited|Shutdown(Fast|Graceful) all jobs' | grep -q Shutdown; }
+
+# The history shows such a job as a success.
+was_handed_back() { [[ $glidein_wrapper ]] && starter_log "$1" | grep -aq 'ERROR "The job wrapper failed'; }
 
 end_payload() {
   local record=ended/history.${glidein_job_of[$1]} cpus=${glidein_cpus_of[$1]} began=${glidein_began[$1]} try
@@ -51,7 +53,7 @@ end_payload() {
   is_count "$cpu_time" && ((glidein_cpu_time += cpu_time))
   if was_evicted "$1"; then
     outcome=evicted
-  elif ((succeeded)); then
+  elif ((succeeded)) && ! was_handed_back "$1"; then
     outcome=succeeded
   fi
   unset "glidein_began[$1]" "glidein_cpus_of[$1]" "glidein_job_of[$1]" "glidein_slot_of[$1]"
