@@ -110,8 +110,10 @@ class LedgerView:
         candidates = Candidates(snapshot).of_entry(entry, snapshot.entries[0].clients[0], ())
         closed = [each.closed for each in candidates if each.closed]
         unlisted_first = sorted(closed, key=lambda reason: reason.code != "unlisted")
-        quotas = {scope: [q for q in own if q.measure != "idle"] for scope, own in snapshot.quotas.items()}
-        now, in_all = plan_unlimited(snapshot), plan_unlimited(replace(snapshot, quotas=quotas))
+        now = in_all = plan_unlimited(snapshot)
+        if any(headroom.measure == "idle" for each in candidates for headroom in each.headroom):
+            kept = {scope: [q for q in own if q.measure != "idle"] for scope, own in snapshot.quotas.items()}
+            in_all = plan_unlimited(replace(snapshot, quotas=kept))
         return Room(
             unlisted_first[0] if len(closed) == len(candidates) else None,
             now.submit,

@@ -15,6 +15,9 @@ from broker.model.pilots import Ending, Outcome, Place
 from broker.model.records import Pilot
 from broker.model.units import format_duration
 from broker.policy import backoff
+from broker.policy.orders import is_retiring
+from broker.state.controls import Controls
+from broker.state.demand import Demand
 from broker.state.journal import Journal, from_note
 from broker.state.marks import Marks
 from broker.store.changes import Saved
@@ -28,11 +31,20 @@ _AVOID_SECONDS = 300
 
 class SiteHealth:
     def __init__(
-        self, config: Config, journal: Journal, marks: Marks, saved: Saved, rng: random.Random
+        self,
+        config: Config,
+        journal: Journal,
+        marks: Marks,
+        controls: Controls,
+        demand: Demand,
+        saved: Saved,
+        rng: random.Random,
     ) -> None:
         self._config = config
         self._journal = journal
         self._marks = marks
+        self._controls = controls
+        self._demand = demand
         self._rng = rng
         self._health = {
             HealthKey(*key.rsplit("/", 2)): from_note(Health, value)
@@ -104,14 +116,18 @@ class SiteHealth:
         health = replace(self[health_key(pilot.place)], empty=False)
         self._failed(pilot, health, f"pilots are held: {pilot.reason}", now)
 
-    def ended(self, pilot: Pilot, ending: Ending, now: float, would_be_replaced: bool) -> None:
+    def ended(self, pilot: Pilot, ending: Ending, now: float) -> None:
         health = backoff.retried_early(self[health_key(pilot.place)], now)
         ran = max((ending.ended or now) - (pilot.started or now), 0)
         proven_after = self._config.upkeep_of(pilot.place.entry).backoff.proven_after
         if failure := _failure(pilot, ending, ran, proven_after):
             reason = quoting(failure, ending.message)
             self._failed(pilot, replace(health, failed_after=ran, empty=False), reason, now)
-        elif would_be_replaced and ending.outcome is Outcome.COMPLETED and _ran_nothing(pilot):
+        elif (
+            ending.outcome is Outcome.COMPLETED
+            and _ran_nothing(pilot)
+            and self._would_be_replaced(pilot, now)
+        ):
             reason = "pilots leave without a payload"
             self._failed(pilot, replace(health, failed_after=ran, empty=True), reason, now)
         elif ending.outcome in _SUCCESSES:
@@ -125,6 +141,12 @@ class SiteHealth:
             pilot = heapq.heappop(self._proofs)[2]
             if pilot.on_node and pilot.ending is None:
                 self._update(pilot.place, backoff.proved(self[health_key(pilot.place)], pilot))
+
+    def _would_be_replaced(self, pilot: Pilot, now: float) -> bool:
+        """Whether a request that knows nothing of jobs still asks for such pilots."""
+        requests = self._demand.of(pilot.place.entry, pilot.place.client)
+        asked = any(each.idle and not each.follows_jobs for each in requests)
+        return asked and not is_retiring(self._controls.retiring_at(self._config, pilot.place), pilot, now)
 
     def _credit_later(self, pilot: Pilot, now: float) -> None:
         settings = self._config.upkeep_of(pilot.place.entry).backoff

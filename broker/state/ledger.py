@@ -17,7 +17,6 @@ from broker.model.records import BatchRecord, Pilot, Spend, Terms
 from broker.model.scopes import Scope
 from broker.model.text import brief
 from broker.model.work import Work
-from broker.policy.orders import is_retiring
 from broker.policy.spending import charge, reservation, spent_before_hold
 from broker.policy.usage import Usage, usage_of
 from broker.state.batch_sizes import BatchSizes
@@ -50,9 +49,9 @@ class Ledger:
         self.pilots = LivePilots(config, saved.pilots)
         self.rates = Rates(config)
         self.budgets = Budgets(config, self.journal, saved)
-        self.health = SiteHealth(config, self.journal, self.marks, saved, rng)
         self.controls = Controls(self.journal, self.marks, saved, clock.time())
         self.demand = Demand(config, self.journal, self.marks, saved, self.clock)
+        self.health = SiteHealth(config, self.journal, self.marks, self.controls, self.demand, saved, rng)
         self.batch_sizes = BatchSizes(clock)
         self.credentials = Credentials(self.marks)
         self.work = WorkLog(self.journal, saved)
@@ -358,16 +357,9 @@ class Ledger:
             self.budgets.saw_billing(pilot)
         self.recharge(pilot, before)
         self.work.count_ended(pilot, counted)
-        self.health.ended(pilot, ending, now, self._would_be_replaced(pilot))
+        self.health.ended(pilot, ending, now)
         self.marks.mark_pilots(pilot.place)
         self.journal.pilot(pilot)
-
-    def _would_be_replaced(self, pilot: Pilot) -> bool:
-        """Whether a request that knows nothing of jobs still asks for such pilots."""
-        requests = self.demand.of(pilot.place.entry, pilot.place.client)
-        asked = any(each.idle and not each.follows_jobs for each in requests)
-        closures = self.controls.retiring_at(self.config, pilot.place) if asked else ()
-        return asked and not is_retiring(closures, pilot, self.clock.time())
 
     def cleaned_up(self, backend: str, count: int) -> None:
         """The files of the first `count` of its finished batches have been removed."""

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
+from broker.config.effective import Config
 from broker.demand.pool import entries, learning
 from broker.demand.pool.forecast import Forecast
 from broker.demand.pool.messages import FreeSlot, JobGroup, Offer, Outlook, PoolDemand, PoolState
@@ -32,6 +33,8 @@ class PoolHistory:
         self._waiting = WaitingJobs()
         self._turns = Turns(self.pilots)
         self._learnt: dict[str, Learnt] = {}
+        self._config: Config | None = None
+        self._digests: dict[str, str] = {}  # Of each entry's settings in that configuration.
 
     async def read(
         self, view: View, offers: Sequence[Offer], state: PoolState, groups: Sequence[JobGroup], match: Match
@@ -74,11 +77,12 @@ class PoolHistory:
 
     def _learn(self, view: View, names: Iterable[str], state: PoolState) -> News:
         now, config, client = view.now, view.config, self._client
+        if config is not self._config:
+            self._config = config
+            self._digests = {entry: entries.settings_digest(config, client, entry) for entry in names}
         learnt = self._learnt = {
-            entry: learning.valid_for(
-                view.learnt(entry, client), entries.settings_digest(config, client, entry), now
-            )
-            for entry in names
+            entry: learning.valid_for(view.learnt(entry, client), digest, now)
+            for entry, digest in self._digests.items()
         }
         news = self.pilots.update(view, state.joined)
         for pilot in news.joined:

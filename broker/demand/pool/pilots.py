@@ -13,6 +13,7 @@ from broker.model.pilots import Outcome, PilotRef, Place, State
 from broker.model.records import Pilot
 
 JOINS_WITHIN = 600.0  # Seconds for which a running pilot counts as free room before it joins the pool.
+_STATES = tuple(State)  # Walking an enum is slow.
 
 
 @dataclass(eq=False)
@@ -94,8 +95,9 @@ class PoolPilots:
     def _listed(self, view: View) -> Iterator[tuple[Place, State, PilotRef]]:
         for entry in view.config.entries:
             for place in view.places(entry):
-                for state in State if place.client == self._client else ():
-                    yield from ((place, state, ref) for ref in view.pilots(place, state))
+                for state in _STATES if place.client == self._client else ():
+                    for ref in view.pilots(place, state):
+                        yield place, state, ref
 
     def _observe(self, pilot: Followed, shown: JoinedPilot | None, news: News) -> None:
         last, pilot.in_pool = pilot.in_pool, shown
