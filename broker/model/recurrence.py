@@ -116,7 +116,7 @@ def _day(word: str) -> int:
     for number, name in enumerate(_DAYS):
         if len(word) >= 2 and f"{name.lower()}s".startswith(word):
             return number
-    raise ValueError(f", as {word!r} is no day")
+    raise ValueError(f", as {word!r} is no day or time zone")
 
 
 def _minute(text: str) -> int:

@@ -134,3 +134,15 @@ def test_a_faulty_scenario_is_named(scenario, old, new, words):
     scenario.write_text(SHORT.replace(old, new))
     done = simulate(scenario)
     assert (done.returncode, words in done.stderr, str(scenario) in done.stderr) == (2, True, True)
+
+
+def test_the_files_recurring_limits_and_downtimes_are_simulated(scenario, tmp_path):
+    (tmp_path / "broker.toml").write_text(
+        '[broker]\nname = "x"\n[backends.b]\ntype = "local"\n'
+        '[entries.e]\nbackend = "b"\npilot.executable = "/bin/true"\n'
+        'limits = { max_idle = 2, max_total = 4, every."Mon 01:00-02:00".max_total = 9 }\n'
+        '[[downtimes]]\nscope = "entries/e"\nevery = "Sun 23:00-00:30"\n'
+    )
+    [result] = results(scenario, "--config", tmp_path / "broker.toml")
+    phases = (0, 0.5), (0.7, 1), (1.3, 2)
+    assert [set(between(result, "running", *each)) for each in phases] == [{0}, {4}, {9}]

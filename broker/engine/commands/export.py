@@ -13,7 +13,7 @@ from broker.model.scopes import NAME_PATTERN
 from broker.model.units import format_time
 
 _HEAD = """\
-# Standing overrides. Save this as a file that `[broker] overlay` names, and run `pilot-broker reload`.
+# Standing overrides. Save this as a new file among those of `[broker] overlay`, and reload.
 # Then run `pilot-broker limits reset --redundant`: until then the overrides hide edits of this file.
 """
 
