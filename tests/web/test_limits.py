@@ -96,7 +96,8 @@ def test_one_of_several_downtimes_is_cancelled(daemons):
     for when in ("+1h", "+2h", "2031-03-01", "2031-03-01 --every Sat,Sun", "2031-03-01 --every 22:00-23:00"):
         run(daemon, f"downtime north --start {when}")
     first, second, *_ = sorted(each["start"] for each in daemon.status()["closures"])
-    assert (printed := f"{first[:10]} {first[11:19]} UTC") in run(daemon, "status")
+    printed = f"{first[:10]} {first[11:19]} UTC"
+    assert printed in run(daemon, "status")
     run(daemon, "downtime '*' --cancel --start", printed)
     daemon.api("DELETE", f"/downtime?scope=north&start={second}")
     for which, words in {
