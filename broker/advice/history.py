@@ -17,7 +17,7 @@ from broker.policy.usage import Usage, total, usage_of
 from broker.store import history
 from broker.store.lives import Life, read_lives
 
-_MOST_PILOTS = 100_000
+_MOST_PILOTS = 50_000
 # Reports are slow to read, so a sample stands for all: so many in all, but at least so many of each
 # client at each sub-entry.
 _SAMPLE, _LEAST_SAMPLE = 5000, 15
