@@ -52,9 +52,7 @@ async def main(folder, count):
     answered = asyncio.create_task(advice(broker, Period()))
     gap = await longest_gap(answered)
     seconds = time.perf_counter() - began
-    print(
-        f"{answered.result().judged} entries judged in {seconds:.2f} s, {seconds / baseline:.2f} of a plain read"
-    )
+    print(f"{answered.result().judged} entries in {seconds:.2f} s, {seconds / baseline:.2f} of a plain read")
     print(f"longest stretch of the event loop: {gap * 1000:.0f} ms")
 
 

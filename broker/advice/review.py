@@ -53,7 +53,7 @@ class Review:
         """What has happened since an operator set the limit. One that was set for a while is left to them."""
         limit = self.engine.ledger.controls.limits(self.engine.config, history.scope).get(key)
         if limit and limit.override:
-            if limit.override.until is not None:
+            if limit.override.until is not None or limit.override.every:
                 return None
             history = history.after(limit.override.at)
         return history if len(history.lives) >= rules.LEAST_PILOTS and history.length > 0 else None

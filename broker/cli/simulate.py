@@ -2,12 +2,15 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from broker.cli import common
 from broker.cli.common import BAD_USAGE, argument, bad_usage, failing_on, load, option, say
+
+if TYPE_CHECKING:
+    from broker.config.effective import Config
 
 app = typer.Typer()
 
@@ -16,6 +19,9 @@ app = typer.Typer()
 def simulate(
     scenario: Annotated[Path, argument("SCENARIO", "A file on how sites behave and demand changes.")],
     versus: Annotated[Path | None, option("--versus FILE", "Compare with this configuration.")] = None,
+    versus_overlay: Annotated[
+        Path | None, option("--versus-overlay FILE", "Compare with this overlay laid over the configuration.")
+    ] = None,
     versus_selection: Annotated[
         Literal["depth-fill", "glideinwms"] | None,
         option("--versus-selection", "Compare with this selection at every entry."),
@@ -36,17 +42,22 @@ def simulate(
     from broker.simulator import comparison, run
     from broker.simulator.scenario import load_scenario
 
-    if html and html.resolve() in [path.resolve() for path in (scenario, config, versus) if path]:
+    if html and html.resolve() in [
+        path.resolve() for path in (scenario, config, versus, versus_overlay) if path
+    ]:
         bad_usage(f"--html would overwrite {html}.")
     sides = {str(config): load(config)}
-    if versus or versus_selection:
+    if differences := [str(each) for each in (versus, versus_overlay, versus_selection) if each]:
         other = load(versus) if versus else sides[str(config)]
+        if versus_overlay:
+            with failing_on(ConfigError, BAD_USAGE):
+                other = _with_overlay(other, versus_overlay)
         if versus_selection:
             entries = {
                 name: replace(entry, selection=versus_selection) for name, entry in other.entries.items()
             }
             other = replace(other, entries=entries)
-        sides[" ".join(str(part) for part in ("versus", versus, versus_selection) if part)] = other
+        sides[" ".join(["versus", *differences])] = other
     with failing_on(ConfigError, BAD_USAGE):
         played = load_scenario(scenario, sides.values())
 
@@ -64,3 +75,15 @@ def simulate(
     if html:
         html.write_text(comparison.page(f"{scenario}, seed {seed}", results), "utf-8", "replace")
         say(f"Wrote {html}.", err=True)
+
+
+def _with_overlay(config: "Config", overlay: Path) -> "Config":
+    import glob
+
+    import tomlkit
+
+    from broker.parts import load_checked
+
+    main = tomlkit.parse(config.path.read_text("utf-8-sig")).unwrap()
+    main.setdefault("broker", {})["overlay"] = [*config.broker.overlay, glob.escape(str(overlay.absolute()))]
+    return load_checked(config.path, {config.path: tomlkit.dumps(main)}).config

@@ -1,25 +1,22 @@
 """Advice on histories that the real engine has recorded at modelled sites."""
 
 import random
-import tomllib
 from decimal import Decimal
 
 import pytest
-import tomlkit
 
 from broker import parts
 from broker.advice import history
 from broker.advice.replies import Period, advice
-from broker.config.layers import merged
 from broker.model import scopes
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.simulator.pools import Pools
-from broker.simulator.run import simulate
 from broker.simulator.scenario import load_scenario
 from broker.simulator.virtual import run_virtually
 from broker.simulator.world import World
 from tests.dashboard.trouble import broker_of
 from tests.engine.rig import simulated
+from tests.web.operating import data
 
 HOUR = 3600
 CONFIG = """
@@ -43,9 +40,9 @@ def case(total, demand, pilot, site, jobs="", hours=12):
     return CONFIG % (total, demand, pilot), f'duration = "{hours}h"\nsites = [{{ {site} }}]\n{jobs}'
 
 
-def load(folder, config, scenario, setting=""):
+def load(folder, config, scenario):
     (folder / "token").write_text("eyJ")
-    (folder / "broker.toml").write_text(tomlkit.dumps(merged(*map(tomllib.loads, (config, setting)))))
+    (folder / "broker.toml").write_text(config)
     (folder / "scenario.toml").write_text(scenario)
     loaded = parts.load_config(folder / "broker.toml")
     return loaded, load_scenario(folder / "scenario.toml", [loaded])
@@ -74,14 +71,15 @@ async def advised(rig, **query):
         pytest.param(
             case(4, POOL, GLIDEIN % "20m", 'wait = "1m"', BACKLOG),
             "max_total",
-            lambda old, new: new.jobs.finished > 1.4 * old.jobs.finished,
+            lambda old, new: new["jobs"]["finished"] > 1.4 * old["jobs"]["finished"],
             id="busy pilots that start quickly, at their limit",
         ),
         pytest.param(
             case(1000, STATIC % 200, EXECUTABLE, "slots = 10", hours=30),
             "max_idle",
             lambda old, new: (
-                new.started >= old.started and new.median_wait_seconds < old.median_wait_seconds / 3
+                new["started"] >= old["started"]
+                and new["median_wait_seconds"] < old["median_wait_seconds"] / 3
             ),
             id="twenty hours of pilots queued at a full site",
         ),
@@ -89,15 +87,15 @@ async def advised(rig, **query):
             case(1000, f"{POOL}, {STATIC % 1}", GLIDEIN % "1h", 'wait = "8m"', TRICKLE),
             "idle_timeout",
             lambda old, new: (
-                new.work["efficiency"] > 2 * old.work["efficiency"]
-                and new.jobs.finished >= old.jobs.finished - 1
+                new["work"]["efficiency"] > 2 * old["work"]["efficiency"]
+                and new["jobs"]["finished"] >= old["jobs"]["finished"] - 1
             ),
             id="glideins that wait an hour for nothing",
         ),
         pytest.param(
             case(2, f"{POOL}, {STATIC % 1}", GLIDEIN % "1h", 'wait = "1m"', STUCK),
             "no_work",
-            lambda old, new: old.core_hours > 20 and new.core_hours == 0,
+            lambda old, new: old["core_hours"] > 20 and new["core_hours"] == 0,
             id="pilots that run no payload",
         ),
     ],
@@ -107,11 +105,12 @@ def test_a_wrong_setting_is_found_and_its_advice_improves_the_simulation(
 ):
     config, scenario = load(tmp_path, *texts)
     [found] = run_virtually(advice_after(rig, config, scenario)).advice
-    print(found)
     assert (found.code, found.entry) == (code, "e")
 
-    old, new = simulate(config, scenario, 2), simulate(*load(tmp_path, *texts, found.setting), 2)
-    assert is_better(old, new), (old.work, new.work)
+    (tmp_path / "advice.toml").write_text(found.setting)
+    files = tmp_path / "scenario.toml", "--config", config.path, "--versus-overlay", tmp_path / "advice.toml"
+    old, new = data(None, "simulate --seed 2", *files)["results"]
+    assert is_better(old, new)
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,7 @@ def test_its_report_agrees_with_the_pools_history(node, user):
             if job["ExitCode"] in codes
         )
         assert least < reported < most
+    assert 0 < work.idle < work.age - work.startup / 3 - 4
     assert work.cpu_time == pytest.approx(
         sum(sum(job.values()) for job in user.history("RemoteUserCpu", "RemoteSysCpu")), abs=1
     )
@@ -46,7 +47,7 @@ def test_a_running_payload_counts_as_busy_and_an_evicted_one_as_lost_though_it_e
     node.start(shape={"cpus": 2})
     eventually((node.folder / "began").exists)
     eventually(lambda: node.work() and node.work().busy > 2)
-    assert (node.work().jobs, node.work().failed) == (1, 0)
+    assert (node.work().jobs, node.work().failed, node.work().idle) == (1, 0, 0)
     grid.run("condor_hold", "-constraint", user.constraint)
     eventually(lambda: node.work().failed == 1)
     assert node.work().busy == 0

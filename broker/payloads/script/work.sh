@@ -34,8 +34,10 @@ describe_work() {
   local startup=$((${glidein_startup:-$age} * cpus)) waiting=$glidein_waiting draining=$glidein_draining
   local busy=$((age * cpus - startup - waiting - draining - lost))
   ((busy > 0)) || busy=0
+  local idle=0
+  [[ $glidein_startup ]] && ((!glidein_used_cpus && age > glidein_idle_since)) && idle=$((age - glidein_idle_since))
   glidein_work="final=$1 jobs=$glidein_jobs failed=$glidein_failed"
-  for name in age busy lost startup waiting draining cpu_time; do
+  for name in age busy lost startup waiting draining idle cpu_time; do
     printf -v glidein_work '%s %s=%d.%03d' "$glidein_work" $name $((name / 1000)) $((name % 1000))
   done
   glidein_work+=" cpus=$cpus memory=$glidein_slot_memory disk=$glidein_slot_disk gpus=$glidein_slot_gpus"
