@@ -1,29 +1,38 @@
 """`status` and `why`."""
 
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Annotated
 
 import typer
 
-from broker.cli import tables
+from broker.cli import problems, tables
 from broker.cli.common import bad_usage, fail, option, safe, say
+from broker.cli.problems import first_few, wrapped
 from broker.cli.remote import Api, Json, Where, command
 from broker.cli.tables import named_items, or_none, table
 
 app = typer.Typer()
 
 _COUNTS = ("requested", "idle", "running", "held", "total")
+_FIRST_SCREEN = 25  # Lines, within which the problems end.
+_MOST_ROWS = 25  # Of a table, unless there is a selection.
+_FEW = 3
 
 
 @command(app)
 def status(
     api: Api,
     where: Where,
-    parts: Annotated[bool, option("--parts", "Also count each sub-entry and client.")] = False,
+    only_problems: Annotated[bool, option("--problems", "Show all problems, and nothing else.")] = False,
+    parts: Annotated[bool, option("--parts", "Count every entry, sub-entry and client.")] = False,
 ) -> None:
-    """Show pilots by entry, warnings, and what operators have set."""
-    parts = parts or any(where.query.values())
-    api.show(api.get("/status", where.query), lambda reply: _status(api, reply, parts))
+    """Show what is wrong, the pilots by entry, and what operators have set."""
+    reply = api.get("/status", where.query)
+    if only_problems:
+        api.show({"problems": reply["problems"]}, lambda _: _problems(reply))
+    else:
+        api.show(reply, lambda _: _status(reply, where, parts))
 
 
 @command(app)
@@ -40,60 +49,153 @@ def why(api: Api, where: Where) -> None:
     api.show(entries[typed[0]] if one else {"entries": entries}, lambda _: _why(entries.values()))
 
 
-def _status(api: Api, reply: Json, parts: bool) -> None:
-    role = ": a shadow, which changes nothing" if reply["shadow"] else ""
+def _problems(reply: Json) -> None:
+    problems.print_all(reply)
+    if not reply["problems"]:
+        say("No problems.")
+
+
+def _status(reply: Json, where: Where, parts: bool) -> None:
+    head = [line for text in _summary(reply) for line in wrapped(safe(text), "  ")]
+    say("\n".join(head) + "\n" * bool(reply["problems"]))
+    problems.print_worst(reply, _FIRST_SCREEN - len(head) - 1)
+
+    def first(items: list[Json], what: str, show: Callable[[list[Json]], None]) -> None:
+        everything = parts or any(where.query.values()) or len(items) <= _MOST_ROWS
+        show(items if everything else items[:_MOST_ROWS])
+        if not everything:
+            say(f"{len(items) - _MOST_ROWS} more {what}: see `status '*'`")
+
+    named = {scope.strip("/").removeprefix("entries/").partition("/")[0] for scope in where.scopes or ()}
+    entries = [
+        each
+        for each in named_items(reply["entries"])
+        if each["enabled"] or each["total"] or each["name"] in named
+    ]
+    if len(entries) > _MOST_ROWS:
+        entries.sort(
+            key=lambda each: (not each["failing"], -each["held"], not each["closed"], -each["total"])
+        )
+    elif any(where.query.values()):
+        parts = True
+    first(entries, "entries", lambda some: _print_entries(some, parts, len(reply["only_clients"]) == 1))
+    if len(reply["clients"]) > 1:
+        clients = sorted(named_items(reply["clients"]), key=lambda each: -each["total"])
+        first(clients, "clients", lambda some: table(some, f"client {' '.join(_COUNTS)}", client="name"))
+    _print_backends(reply["backends"])
+    first(_merged(reply["overrides"], _override_cause), "overrides", _print_overrides)
+    tables.print_closures(_merged(reply["closures"], _closure_cause))
+    first(reply["budgets"], "budgets", tables.print_budgets)
+
+
+def _summary(reply: Json) -> Iterator[str]:
+    summary, entries = reply["summary"], reply["entries"].values()
+    title = reply["name"] + (f", for {first_few(reply['only_clients'])}" if reply["only_clients"] else "")
     if reply["standby"]:
-        role = f": a standby; the leader is {safe(reply['leader'] or 'not known')}"
-    say(reply["name"] + role)
-    for each in api.get("/warnings")["warnings"]:
-        if not each["entries"] or reply["entries"].keys() & each["entries"]:
-            say(safe(f"! {each['where']}: {each['text']}"))
-    rows, entries = [], named_items(reply["entries"])
+        title += f" (a standby; the leader is {reply['leader'] or 'not known'})"
+    elif reply["shadow"]:
+        title += " (a shadow, which changes nothing)"
+    closed = Counter(each["closed"]["code"] for each in entries if each["closed"] and each["enabled"])
+    kinds = {"with requests": summary["with_requests"], "in downtime": closed["downtime"]}
+    kinds |= {"paused": closed["paused"], "disabled": summary["entries"] - summary["enabled"]}
+    counted = [f"{summary['entries']} {'entry' if summary['entries'] == 1 else 'entries'}"]
+    yield f"{title}: {', '.join(counted + [f'{count} {kind}' for kind, count in kinds.items() if count])}"
+    levels = Counter(each["level"] for each in reply["problems"])
+    found = ", ".join(f"{count} {level}" for level, count in levels.items())
+    yield f"pilots: {_counts(summary)}"
+    yield f"problems: {found or 'none'}"
+
+
+def _counts(counts: Json) -> str:
+    states = ", ".join(f"{counts[key]} {key}" for key in ("idle", "running", "held"))
+    return f"{states}; {counts['requested']} idle requested"
+
+
+def _print_entries(entries: Sequence[Json], parts: bool, one_client: bool) -> None:
+    rows = []
     for entry in entries:
         rows.append(entry | {"note": _note(entry)})
-        for kind, key in (("sub-entry", "sub_entries"), ("client", "clients")) if parts else ():
-            for name, counts in entry[key].items():
-                rows.append(counts | {"name": f"  {kind} {name}", "requested": None, "note": ""})
-    if len(entries) > 1:
-        rows.append(
-            {key: sum(each[key] for each in entries) for key in _COUNTS} | {"name": "(all)", "note": ""}
-        )
+        for name, counts in entry["sub_entries"].items() if parts and len(entry["sub_entries"]) > 1 else ():
+            note = "failing" * (name in entry["failing"])
+            rows.append(counts | {"name": f"  sub-entry {name}", "requested": None, "note": note})
+        for name, own in entry["clients"].items() if parts and not one_client else ():
+            rows.append(own | {"name": f"  client {name}", "note": _held_back(entry, own["held_back"])})
     table(rows, f"entry {' '.join(_COUNTS)} note", entry="name")
+
+
+def _note(entry: Json) -> str:
+    if not entry["enabled"]:
+        return "disabled" if entry["in_file"] else "no longer in the file"
+    closed, failing = entry["closed"], entry["failing"]
+    notes = [
+        closed and ("in downtime" if closed["code"] == "downtime" else "paused"),
+        failing and (f"failing at {first_few(failing)}" if len(entry["sub_entries"]) > 1 else "failing"),
+        entry["in_doubt"] and f"{entry['in_doubt']} in doubt",
+        not closed and _held_back(entry, entry["held_back"]),
+        not entry["requested"] and "no request",
+    ]
+    return "; ".join(str(each) for each in notes if each)
+
+
+def _held_back(entry: Json, reason: Json | None) -> str:
+    if reason is None:
+        return ""
+    scope = reason["scope"].removeprefix(f"entries/{entry['name']}").lstrip("/")
+    return f"held back: {reason['code']}" + f" at {scope}" * (scope not in ("", "sub_entries/default"))
+
+
+def _print_backends(backends: Json) -> None:
     table(
-        named_items(reply["backends"]),
+        named_items(backends),
         "back_end state listed cycle",
         back_end="name",
         state=lambda each: "ok" if each["ok"] else "failing" if each["error"] else "not listed yet",
         listed="listed_at",
         cycle=lambda each: None if each["cycle_seconds"] is None else f"{each['cycle_seconds']:.2f}s",
     )
-    overrides = [each | {"value": or_none(each["value"])} for each in reply["overrides"]]
-    table(overrides, "override limit value by until reason", override="scope", limit="key", by="who")
-    tables.print_closures(reply["closures"])
-    tables.print_budgets(reply["budgets"])
 
 
-def _note(entry: Json) -> str:
-    reason = entry["held_back"]
-    if not entry["enabled"]:
-        return "disabled" if entry["in_file"] else "no longer in the file"
-    notes = [f"{entry['in_doubt']} in doubt"] if entry["in_doubt"] else []
-    if reason:
-        where = "" if reason["scope"] == f"entries/{entry['name']}" else f" at {reason['scope']}"
-        notes.append(f"held back: {reason['code']}{where}")
-    elif not entry["requested"]:
-        notes.append("no request")
-    return "; ".join(notes)
+def _print_overrides(overrides: Sequence[Json]) -> None:
+    def value(override: Json) -> object:
+        values = sorted({each["value"] for each in override["all"]}, key=lambda each: (each is None, each))
+        return or_none(values[0]) if len(values) == 1 else f"{values[0]} to {or_none(values[-1])}"
+
+    headings = "override limit value by until reason"
+    table(overrides, headings, override="scope", limit="key", value=value, by="who")
 
 
-def _why(entries: Iterable[Json]) -> None:
+def _override_cause(override: Json) -> Hashable:
+    return tuple(value for key, value in override.items() if key not in ("scope", "value", "at"))
+
+
+def _closure_cause(closure: Json) -> Hashable:
+    own = ("scope",) if closure["kind"] == "downtime" else ("scope", "start")
+    return tuple(value for key, value in closure.items() if key not in own)
+
+
+def _merged(controls: Sequence[Json], cause: Callable[[Json], Hashable]) -> list[Json]:
+    """One row for many overrides or closures with one cause. `all` has those that a row stands for."""
+    groups = defaultdict(list)
+    for each in controls:
+        groups[cause(each)].append(each)
+    rows = []
+    for group in groups.values():
+        if len(group) <= _FEW:
+            rows += [each | {"all": [each]} for each in group]
+        else:
+            names = [each["scope"].removeprefix("entries/") for each in group]
+            rows.append(group[0] | {"scope": f"{len(group)} scopes: {first_few(names)}", "all": group})
+    return rows
+
+
+def _why(entries: Collection[Json]) -> None:
     for index, entry in enumerate(entries):
-        counts = ", ".join(f"{entry[key]} {key}" for key in ("idle", "running", "held"))
-        say("\n" * bool(index) + f"{entry['name']}: {counts}; {entry['requested']} idle requested\n")
+        say("\n" * bool(index) + f"{entry['name']}: {_counts(entry)}" + "\n" * (len(entries) <= _FEW))
         for each in sorted(entry["findings"], key=lambda each: not each["problem"]):
             client = f"{each['client']}: " if each["client"] else ""
             say(f"{'!' if each['problem'] else ' '} {safe(client + each['text'])}")
-        tables.print_requests(entry["requests"])
-        limits = [*entry["all_limits"], *entry["derived_limits"]]
-        tables.print_limits([each for each in limits if each["key"] != "budget"])
-        tables.print_budgets(entry["budgets"])
+        if len(entries) <= _FEW:
+            tables.print_requests(entry["requests"])
+            limits = [*entry["all_limits"], *entry["derived_limits"]]
+            tables.print_limits([each for each in limits if each["key"] != "budget"])
+            tables.print_budgets(entry["budgets"])

@@ -11,6 +11,11 @@ def quoting(sentence: str, message: str | None) -> str:
     return f"{sentence}{_LEAD_IN}{message}" if message else sentence
 
 
+def quoted(sentence: str) -> str:
+    """The message that a sentence quotes, or else all of it."""
+    return sentence.partition(_LEAD_IN)[2] or sentence
+
+
 def without_messages(json: str) -> str:
     """Cuts each text of a JSON document off at the message that it quotes."""
     return re.sub(rf'{_LEAD_IN}(?:[^"\\]|\\.)*+', _LEAD_IN + WITHHELD, json)

@@ -10,7 +10,7 @@ _PARTICULARS = re.compile(
     (?P<kept> \b(?:exit\ status|(?:sub)?code|errno|signal|http)\W{1,3}\d{1,3}\b )  # These tell causes apart.
     | \b(?:mon|tue|wed|thu|fri|sat|sun)\b(?=,?\ (?:\d|[a-z]{3}\ +\d))
     | \b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\b(?=\ +\d)
-    | (?<=://) [\w.-]+
+    | (?:(?<=://)|(?<=@)) [\w.-]+
     | (?<![\w./-]) [a-z0-9-]+ (?:\.[a-z0-9-]+)+ \.[a-z]{2,}\b (?<!\.gz)  # A host, but no part of a path.
     | \b [0-9a-f]{8} (?:-[0-9a-f]{4}){3} -[0-9a-f]{12} \b
     | \b (?=[a-z]*\d) (?:[0-9a-f]{6,}|[a-z0-9]{16,}) \b  # An id.

@@ -8,8 +8,10 @@ from typing import Literal
 from broker.engine.commands.base import cooperatively
 from broker.model import scopes
 from broker.model.decisions import Reason
+from broker.model.health import health_key
 from broker.model.limits import OVERRIDE_KEYS
-from broker.model.pilots import State
+from broker.model.messages import quoted, quoting
+from broker.model.pilots import Outcome, State
 from broker.model.requests import Notice
 from broker.model.scopes import Scope
 from broker.model.units import format_duration, format_time
@@ -21,6 +23,7 @@ from broker.status.replies import Backoff, ProblemLevel
 Level = ProblemLevel | Literal["obstacle", "info"]
 
 _BUDGET_AHEAD = 7 * 86400  # For a budget that never renews.
+_FAILURES_SHOWN_FOR = 3600
 _HELD = "pilots are held: "  # How the reason of a back-off begins, if holds caused it.
 
 
@@ -33,6 +36,7 @@ class Condition:
     clients: Sequence[str] = ()
     entries: Sequence[str] = ()  # Those affected, if the scope does not tell.
     hosts: Sequence[str] = ()  # That the affected pilots go through.
+    nodes: Sequence[str] = ()  # On which they failed.
     count: int = 1  # Of the pilots affected; for a back-off, of the clients.
     cause: Hashable = None  # Equal in conditions that are one problem. None is equal to no other.
     reason: str = ""  # The part of the text that gives the cause, if that is not all of it.
@@ -160,7 +164,7 @@ def _held(picture: Picture) -> Found:
         found: dict[tuple[str, str], Counter[tuple[str, str]]] = defaultdict(Counter)
         held = Counter((each.place, each.reason) for each in entry.pilots(State.HELD))
         for (place, reason), count in held.items():
-            cause = _gist_at(entry, place.sub_entry, _HELD + reason)
+            cause = _gist_at(entry, place.sub_entry, reason)
             found[place.sub_entry, cause][place.client, reason] += count
         at_limit = not full.isdisjoint(entry.scopes)
         for (sub_entry, cause), own in found.items():
@@ -201,6 +205,27 @@ def _stalls(picture: Picture) -> Found:
             )
 
 
+def failures(picture: Picture) -> Found:
+    """One for each pilot that failed lately with a message, until newer pilots have taken its place."""
+    ledger = picture.engine.ledger
+    for pilot in list(ledger.latest_ended):
+        ending, key = pilot.ending, health_key(pilot.place)
+        if not (ending and ending.outcome is Outcome.FAILED and ending.message):
+            continue
+        entry, recent = picture.by_name.get(key.entry), picture.now - pilot.since < _FAILURES_SHOWN_FOR
+        if entry and recent and pilot.id in ledger.health[key].latest_ids and entry.wants_pilots(key):
+            reason, node = quoting("pilots fail", ending.message), ending.node or pilot.node
+            yield Condition(
+                *("warning", "failed", entry.scope_of(key.sub_entry)),
+                quoting("1 failed" + (node and f" on {node}"), ending.message),
+                [key.client],
+                hosts=entry.hosts(key.sub_entry),
+                nodes=[node] if node else [],
+                cause=_gist_at(entry, key.sub_entry, reason),
+                reason=reason,
+            )
+
+
 def unmet(picture: Picture) -> Found:
     """Requests that get fewer pilots than they lack."""
     for entry in picture.entries:
@@ -230,7 +255,8 @@ def _origin(entry: EntryPicture, reason: Reason) -> Hashable:
 
 
 def _gist_at(entry: EntryPicture, sub_entry: str, reason: str) -> str:
-    names = [entry.name, *entry.hosts(sub_entry)]
+    """Of the site's own words, which held and failed pilots share with the back-off that they cause."""
+    names, reason = [entry.name, *entry.hosts(sub_entry)], quoted(reason.removeprefix(_HELD))
     return gist(reason, [*names, sub_entry] if len(entry.sub_entries) > 1 else names)
 
 

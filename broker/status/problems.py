@@ -6,11 +6,12 @@ from typing import get_args
 
 from broker.engine.commands.base import cooperatively
 from broker.model.scopes import Scope
-from broker.status.conditions import Condition, faults, unmet
+from broker.status.conditions import Condition, failures, faults, unmet
 from broker.status.picture import Picture
 from broker.status.replies import FaultCode, Problem, ProblemLevel
 
 _LEVELS, _CODES = get_args(ProblemLevel), get_args(FaultCode)
+_MOST_NODES = 3
 _INTENDED = ("paused", "downtime")
 # By the code of a fault: the reason for which it holds back requests.
 _CONSEQUENCE = {"backend": "unlisted", "database": "unlisted", "held": "max_held"}
@@ -25,6 +26,7 @@ def rank(condition: Condition | Problem) -> tuple[int, int]:
 
 async def problems(picture: Picture) -> list[Problem]:
     found = await faults(picture)
+    found += [each async for each in cooperatively(failures(picture))]
     explained: dict[str, set[str]] = defaultdict(set)  # By reason: the entries at which a fault gives it.
     async for fault in cooperatively(each for each in found if each.level != "forecast"):
         entries = picture.entries_of(fault.scope, fault.entries)
@@ -80,7 +82,11 @@ def _text(group: Sequence[Condition]) -> str:
         return f"{counts.total()} more wanted, but {reason}"
     backed_off = len({each.scope for each in group if each.code == "backoff"})
     at_limit = any(each.code == "held" and each.level == "error" for each in group)
+    nodes = [node for node, _ in Counter(node for each in group for node in each.nodes).most_common()]
+    others = f" and {len(nodes) - _MOST_NODES} more" * (len(nodes) > _MOST_NODES)
     effects = {
+        "failed": f"{counts['failed']} failed"
+        + f" on {', '.join(nodes[:_MOST_NODES])}{others}" * bool(nodes),
         "backoff": f"{backed_off} sub-entries backed off" if backed_off > 1 else "backed off",
         "held": f"{counts['held']} held" + ", and max_held is reached" * at_limit,
         "stall": f"{counts['stall']} idle are stalled",

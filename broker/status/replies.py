@@ -149,7 +149,7 @@ class Summary(Reply):
 
 
 class Problem(Reply):
-    """One cause, however many entries it hits. `code` is a warning's or a decision's.
+    """One cause, however many entries it hits. `code` is a warning's, a decision's, or `failed`.
 
     `where` is a scope, a source, a file, a host, or a count such as "100 entries".
     """
