@@ -13,7 +13,7 @@ _FAULTS = ("error", "warning")
 _INDENT = " " * len("forecast ! ")
 _MOST_LINES = 4  # For one problem on a terminal's first screen.
 _LONGEST_LINE = 400  # In a pipe, where each problem is one line.
-_ROOM_FOR_NAMES = 50
+_ROOM_FOR_NAMES = 40
 
 
 def print_all(reply: Json) -> None:

@@ -18,6 +18,7 @@ _COUNTS = ("requested", "idle", "running", "held", "total")
 _FIRST_SCREEN = 25  # Lines, within which the problems end.
 _MOST_ROWS = 25  # Of a table, unless there is a selection.
 _FEW = 3
+_NO_REQUEST = "no request"
 
 
 @command(app)
@@ -60,24 +61,16 @@ def _status(reply: Json, where: Where, parts: bool) -> None:
     say("\n".join(head) + "\n" * bool(reply["problems"]))
     problems.print_worst(reply, _FIRST_SCREEN - len(head) - 1)
 
-    def first(items: list[Json], what: str, show: Callable[[list[Json]], None]) -> None:
-        everything = parts or any(where.query.values()) or len(items) <= _MOST_ROWS
-        show(items if everything else items[:_MOST_ROWS])
-        if not everything:
-            say(f"{len(items) - _MOST_ROWS} more {what}: see `status '*'`")
+    selects = any(where.query.values())
+    most = None if parts or selects else _MOST_ROWS
 
-    named = {scope.strip("/").removeprefix("entries/").partition("/")[0] for scope in where.scopes or ()}
-    entries = [
-        each
-        for each in named_items(reply["entries"])
-        if each["enabled"] or each["total"] or each["name"] in named
-    ]
-    if len(entries) > _MOST_ROWS:
-        entries.sort(
-            key=lambda each: (not each["failing"], -each["held"], not each["closed"], -each["total"])
-        )
-    elif any(where.query.values()):
-        parts = True
+    def first(items: list[Json], what: str, show: Callable[[list[Json]], None]) -> None:
+        show(items[:most])
+        if most and len(items) > most:
+            say(f"{len(items) - most} more {what}: see `status '*'`")
+
+    entries = _entries(reply, where)
+    parts = parts or (selects and len(entries) <= _MOST_ROWS)
     first(entries, "entries", lambda some: _print_entries(some, parts, len(reply["only_clients"]) == 1))
     if len(reply["clients"]) > 1:
         clients = sorted(named_items(reply["clients"]), key=lambda each: -each["total"])
@@ -111,10 +104,24 @@ def _counts(counts: Json) -> str:
     return f"{states}; {counts['requested']} idle requested"
 
 
+def _entries(reply: Json, where: Where) -> list[Json]:
+    """Those that get a row. Of many, the ones in the rarest state come first, and then the largest."""
+    named = {scope.strip("/").removeprefix("entries/").partition("/")[0] for scope in where.scopes or ()}
+    entries = [
+        each | {"note": _note(each)}
+        for each in named_items(reply["entries"])
+        if each["enabled"] or each["total"] or each["name"] in named
+    ]
+    if len(entries) > _MOST_ROWS:
+        alike = Counter(each["note"] for each in entries)
+        entries.sort(key=lambda each: (each["note"] == _NO_REQUEST, alike[each["note"]], -each["total"]))
+    return entries
+
+
 def _print_entries(entries: Sequence[Json], parts: bool, one_client: bool) -> None:
     rows = []
     for entry in entries:
-        rows.append(entry | {"note": _note(entry)})
+        rows.append(entry)
         for name, counts in entry["sub_entries"].items() if parts and len(entry["sub_entries"]) > 1 else ():
             note = "failing" * (name in entry["failing"])
             rows.append(counts | {"name": f"  sub-entry {name}", "requested": None, "note": note})
@@ -132,7 +139,7 @@ def _note(entry: Json) -> str:
         failing and (f"failing at {first_few(failing)}" if len(entry["sub_entries"]) > 1 else "failing"),
         entry["in_doubt"] and f"{entry['in_doubt']} in doubt",
         not closed and _held_back(entry, entry["held_back"]),
-        not entry["requested"] and "no request",
+        not entry["requested"] and _NO_REQUEST,
     ]
     return "; ".join(str(each) for each in notes if each)
 
@@ -184,7 +191,8 @@ def _merged(controls: Sequence[Json], cause: Callable[[Json], Hashable]) -> list
             rows += [each | {"all": [each]} for each in group]
         else:
             names = [each["scope"].removeprefix("entries/") for each in group]
-            rows.append(group[0] | {"scope": f"{len(group)} scopes: {first_few(names)}", "all": group})
+            what = "scopes" if any("/" in name for name in names) else "entries"
+            rows.append(group[0] | {"scope": f"{len(group)} {what}: {first_few(names)}", "all": group})
     return rows
 
 

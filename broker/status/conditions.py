@@ -69,14 +69,10 @@ def sources(picture: Picture) -> Found:
         for notice in source.notices:
             clients = [notice.client] if notice.client else []
             entries = [notice.entry] if notice.entry in names else []
-            cause = name, _cause_of(notice)
-            yield Condition("warning", "notice", name, notice.text, clients, entries, cause=cause)
-
-
-def _cause_of(notice: Notice) -> Hashable:
-    if notice.ad is None and notice.entry is None:
-        return notice.text  # Its source has added up what is alike.
-    return gist(notice.text.replace(repr(notice.ad), ""), [notice.entry or ""])
+            reason = notice.text.replace(f"the ad {notice.ad!r}", "an ad")
+            # Of its other notices, a source has itself added up those that are alike.
+            cause = name, gist(reason, [notice.entry or ""]) if notice.entry or notice.ad else reason
+            yield Condition("warning", "notice", name, notice.text, clients, entries, cause=cause, reason=reason)
 
 
 def orders(picture: Picture) -> Found:

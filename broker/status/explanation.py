@@ -63,16 +63,16 @@ def _not_served(picture: Picture) -> Found:
             alike[each.cause, *each.clients].append(each)
         else:
             yield each
-    shown: Counter[tuple[str, ...]] = Counter()
+    general: Counter[tuple[str, ...]] = Counter()  # By client.
     for first, *others in alike.values():
-        shown[*first.clients] += 1
-        if first.entries or shown[*first.clients] <= _MOST_REASONS:
+        general[*first.clients] += not first.entries
+        if general[*first.clients] <= _MOST_REASONS:
             text = first.text + (f" (and {len(others)} more like it)" if others else "")
             yield replace(first, code="not_served", text=text)
-    for clients, count in shown.items():
+    for clients, count in general.items():
         if count > _MOST_REASONS:
-            text = "`status --problems` has all reasons for which demand is not served"
-            yield Condition("info", "not_served", picture.entries[0].scope, text, clients)
+            text = f"{count - _MOST_REASONS} more reasons for demand that is not served: see `status --problems`"
+            yield Condition("obstacle", "not_served", picture.entries[0].scope, text, clients)
 
 
 def _obstacle_if(holds_back: bool) -> Level:

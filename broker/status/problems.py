@@ -73,7 +73,9 @@ def _where(places: Sequence[str], entries: Sequence[str], hosts: Sequence[str]) 
 
 def _text(group: Sequence[Condition]) -> str:
     """What the cause has done in all, and the words of its worst case."""
-    reasons = _once(each.reason or each.text for each in group if each.code == group[0].code)
+    # A back-off only repeats the words of the pilots that caused it.
+    telling = [each for each in group if each.code != "backoff"] or group
+    reasons = _once(each.reason or each.text for each in telling if each.code == telling[0].code)
     reason = "e.g. " * (len(reasons) > 1) + reasons[0]
     counts: Counter[str] = Counter()
     for each in group:
@@ -81,7 +83,7 @@ def _text(group: Sequence[Condition]) -> str:
     if group[0].level == "unmet":
         return f"{counts.total()} more wanted, but {reason}"
     backed_off = len({each.scope for each in group if each.code == "backoff"})
-    at_limit = any(each.code == "held" and each.level == "error" for each in group)
+    at_limit = all(each.level == "error" for each in group if each.code == "held")
     nodes = [node for node, _ in Counter(node for each in group for node in each.nodes).most_common()]
     others = f" and {len(nodes) - _MOST_NODES} more" * (len(nodes) > _MOST_NODES)
     effects = {
