@@ -1,7 +1,7 @@
 """`status` and `why`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Annotated
 
 import typer
@@ -41,8 +41,13 @@ def why(api: Api, where: Where) -> None:
     """Explain why an entry has the pilots that it has, and no more."""
     if not any(where.query.values()):
         bad_usage("Give an entry, --host or --where.")
-    entries = api.get("/status", where.query | {"why": True})["why"]
-    if not entries:
+    brief = None if api.as_json else api.get("/status", where.query | {"findings": True})
+    if brief and len(brief["entries"]) > _FEW:
+        for name, findings in brief["findings"].items():
+            _print_findings(name, brief["entries"][name], findings)
+            say()
+        return
+    if not (entries := api.get("/status", where.query | {"why": True})["why"]):
         fail("No entry has a request, a pilot or a setting in that scope.")
     # The shape follows from what was typed, never from how many entries happen to match.
     typed = [scope.removeprefix("entries/") for scope in where.scopes or ()]
@@ -107,7 +112,7 @@ def _counts(counts: Json) -> str:
 def _entries(reply: Json, where: Where) -> list[Json]:
     """Those that get a row. Of many, the ones in the rarest state come first, and then the largest."""
     named = {scope.strip("/").removeprefix("entries/").partition("/")[0] for scope in where.scopes or ()}
-    entries = [
+    entries: list[Json] = [
         each | {"note": _note(each)}
         for each in named_items(reply["entries"])
         if each["enabled"] or each["total"] or each["name"] in named
@@ -167,7 +172,8 @@ def _print_overrides(overrides: Sequence[Json]) -> None:
         values = sorted({each["value"] for each in override["all"]}, key=lambda each: (each is None, each))
         return or_none(values[0]) if len(values) == 1 else f"{values[0]} to {or_none(values[-1])}"
 
-    headings = "override limit value by until reason"
+    every = " every" if any(each["every"] for each in overrides) else ""
+    headings = f"override limit value{every} by until reason"
     table(overrides, headings, override="scope", limit="key", value=value, by="who")
 
 
@@ -196,14 +202,19 @@ def _merged(controls: Sequence[Json], cause: Callable[[Json], Hashable]) -> list
     return rows
 
 
-def _why(entries: Collection[Json]) -> None:
+def _why(entries: Iterable[Json]) -> None:
     for index, entry in enumerate(entries):
-        say("\n" * bool(index) + f"{entry['name']}: {_counts(entry)}" + "\n" * (len(entries) <= _FEW))
-        for each in sorted(entry["findings"], key=lambda each: not each["problem"]):
-            client = f"{each['client']}: " if each["client"] else ""
-            say(f"{'!' if each['problem'] else ' '} {safe(client + each['text'])}")
-        if len(entries) <= _FEW:
-            tables.print_requests(entry["requests"])
-            limits = [*entry["all_limits"], *entry["derived_limits"]]
-            tables.print_limits([each for each in limits if each["key"] != "budget"])
-            tables.print_budgets(entry["budgets"])
+        if index:
+            say()
+        _print_findings(entry["name"], entry, entry["findings"])
+        tables.print_requests(entry["requests"])
+        limits = [*entry["all_limits"], *entry["derived_limits"]]
+        tables.print_limits([each for each in limits if each["key"] != "budget"])
+        tables.print_budgets(entry["budgets"])
+
+
+def _print_findings(name: str, counts: Json, findings: Iterable[Json]) -> None:
+    say(f"{name}: {_counts(counts)}\n")
+    for each in sorted(findings, key=lambda each: not each["problem"]):
+        client = f"{each['client']}: " if each["client"] else ""
+        say(f"{'!' if each['problem'] else ' '} {safe(client + each['text'])}")

@@ -19,7 +19,7 @@ _PARTICULARS = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_SEVERAL = re.compile(r"\*(?:[-.,:]?\*)+")
+_SEVERAL = re.compile(r"\*(?:[-.,: ]*\*)+")
 
 
 def without_names(text: str, names: Iterable[str]) -> str:

@@ -12,7 +12,6 @@ from broker.model.health import health_key
 from broker.model.limits import OVERRIDE_KEYS
 from broker.model.messages import quoted, quoting
 from broker.model.pilots import Outcome, State
-from broker.model.requests import Notice
 from broker.model.scopes import Scope
 from broker.model.units import format_duration, format_time
 from broker.status.causes import gist, without_names
@@ -72,7 +71,9 @@ def sources(picture: Picture) -> Found:
             reason = notice.text.replace(f"the ad {notice.ad!r}", "an ad")
             # Of its other notices, a source has itself added up those that are alike.
             cause = name, gist(reason, [notice.entry or ""]) if notice.entry or notice.ad else reason
-            yield Condition("warning", "notice", name, notice.text, clients, entries, cause=cause, reason=reason)
+            yield Condition(
+                "warning", "notice", name, notice.text, clients, entries, cause=cause, reason=reason
+            )
 
 
 def orders(picture: Picture) -> Found:
@@ -178,6 +179,7 @@ def _held(picture: Picture) -> Found:
 
 def _stalls(picture: Picture) -> Found:
     """One for each sub-entry."""
+    unlisted = {name for name, each in picture.backends.items() if each.error}
     for entry in (each for each in picture.entries if each.stalled):
         waiting: dict[str, dict[str, int]] = defaultdict(dict)
         for key in filter(entry.wants_pilots, entry.stalled):
@@ -189,6 +191,8 @@ def _stalls(picture: Picture) -> Found:
             idle, reason = sum(by_client.values()), f"none has started in {after}" + (said and f": {said}")
             # Pilots wait either behind their gateway, or in the back end's own queue.
             hosts, queues = entry.hosts(sub_entry), frozenset(each.place.backend for each in pilots)
+            if queues and queues <= unlisted:  # Its last known pilots only seem to wait.
+                continue
             where = tuple(hosts) if any(each.at_site for each in pilots) else queues
             yield Condition(
                 *("warning", "stall", scopes.sub_entry(entry.name, sub_entry)),

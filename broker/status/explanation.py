@@ -71,7 +71,9 @@ def _not_served(picture: Picture) -> Found:
             yield replace(first, code="not_served", text=text)
     for clients, count in general.items():
         if count > _MOST_REASONS:
-            text = f"{count - _MOST_REASONS} more reasons for demand that is not served: see `status --problems`"
+            text = (
+                f"{count - _MOST_REASONS} more reasons for demand that is not served: see `status --problems`"
+            )
             yield Condition("obstacle", "not_served", picture.entries[0].scope, text, clients)
 
 

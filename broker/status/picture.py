@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from functools import cached_property
 from pathlib import Path
@@ -189,6 +189,30 @@ class Picture:
         async for scope in cooperatively(filter(picture.includes, engine.config.budgets)):
             picture.budgets += _budget(engine, scope, now)
         return picture
+
+    def split(self) -> Iterator[tuple[str, Self]]:
+        """A picture of each entry, with its name."""
+        notices, credentials = defaultdict(list), defaultdict(list)
+        for name, source in self.sources.items():
+            for notice in source.notices:
+                notices[name, notice.entry].append(notice)
+        for credential in self.credentials:
+            for name in credential.entries:
+                credentials[name].append(credential.model_copy(update={"entries": [name]}))
+        budgets = {each.scope: each for each in self.budgets}
+        for entry in self.entries:
+            own = replace(
+                self,
+                sources={},
+                scopes=set(entry.scopes),
+                entries=[entry],
+                credentials=credentials[entry.name],
+                budgets=[budgets[scope] for scope in entry.scopes if scope in budgets],
+            )
+            for name, source in self.sources.items():
+                bearing = own._bearing_on((), name, notices[name, entry.name] + notices[name, None])
+                own.sources[name] = source.model_copy(update={"notices": bearing})
+            yield entry.name, own
 
     def includes(self, scope: Scope) -> bool:
         return self.scopes is None or scope in self.scopes

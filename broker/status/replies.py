@@ -185,6 +185,7 @@ class Status(Reply):
     backed_off: list[Backoff]
     credentials: list[Credential]
     budgets: list[Budget]
+    findings: dict[str, list[Finding]] | None
     why: dict[str, ExplainedEntry] | None
 
 

@@ -1,10 +1,10 @@
 """The replies of `status`, `why` and `warnings`. They filter the picture and its conditions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import Field
 from pydantic_core import to_jsonable_python
@@ -42,11 +42,14 @@ from broker.status.replies import (
 from broker.store import queries
 from broker.store.rows import Rows
 
+T = TypeVar("T")
+
 _LATEST_ENDINGS = 20
 
 
 class StatusQuery(Selection):
-    why: Flag = Field(False, description="Also give each entry's detail and findings.")
+    findings: Flag = Field(False, description="Also give each entry's findings.")
+    why: Flag = Field(False, description="Also give each entry's findings with its detail, which is slower.")
 
 
 async def status(broker: Broker, where: StatusQuery) -> Status:
@@ -76,7 +79,8 @@ async def status(broker: Broker, where: StatusQuery) -> Status:
         backed_off=[each for entry in picture.entries for each in entry.backed_off],
         credentials=picture.credentials,
         budgets=picture.budgets,
-        why=await _explained(broker, picture) if where.why else None,
+        findings=await _each_entry(broker, picture, _findings) if where.findings else None,
+        why=await _each_entry(broker, picture, _explained) if where.why else None,
     )
 
 
@@ -200,17 +204,18 @@ def _findings(picture: Picture, endings: Rows) -> list[Finding]:
     ]
 
 
-async def _explained(broker: Broker, whole: Picture) -> dict[str, ExplainedEntry]:
-    names, found = list(whole.by_name), {}
+async def _each_entry(broker: Broker, whole: Picture, view: Callable[[Picture, Rows], T]) -> dict[str, T]:
+    """`view` gets the picture of one entry, and its latest pilots to end."""
+    names = list(whole.by_name)
     endings = await broker.read(
         lambda db: {name: queries.latest_endings(db, name, _LATEST_ENDINGS) for name in names}
     )
-    async for name in cooperatively(names):
-        own = [scopes.entry_client(name, client) for client in whole.only or ()] or [scopes.entry(name)]
-        if (picture := await Picture.take(broker, own)).entries:  # A reload may have dropped it.
-            findings = _findings(picture, endings[name])
-            found[name] = ExplainedEntry(**dict(_detail(picture)), entry=name, findings=findings)
-    return found
+    return {name: view(each, endings[name]) async for name, each in cooperatively(whole.split())}
+
+
+def _explained(picture: Picture, endings: Rows) -> ExplainedEntry:
+    detail = _detail(picture)
+    return ExplainedEntry(**dict(detail), entry=detail.name, findings=_findings(picture, endings))
 
 
 def _derived_limits(entry: EntryPicture) -> list[Limit]:

@@ -11,13 +11,14 @@ from broker.glideinwms.output import explain
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.messages import without_messages
 from broker.model.pilots import Outcome, State
+from broker.model.recurrence import Recurrence
 from broker.model.requests import Notice, Reading
 from broker.model.scopes import Scope
 from broker.state.credentials import Credential, read_credential
 from broker.status import views
 from broker.status.causes import gist
 from tests.dashboard.trouble import broker_of, make_trouble, scrape, values
-from tests.engine.rig import POOL, simulated
+from tests.engine.rig import POOL, SECOND_BACKEND, simulated
 from tests.glideinwms.factory import startup_result
 
 HOUR = 3600
@@ -31,15 +32,19 @@ async def findings(rig, entry):
     return (await views.why(broker_of(rig), entry)).findings
 
 
-def close(rig, scope, kind=ClosureKind.PAUSE, ahead=0):
-    return rig.control(Closure(Scope.parse(scope), kind, "ops", rig.clock.time() + ahead))
+def close(rig, scope, kind=ClosureKind.PAUSE, ahead=0, **more):
+    return rig.control(Closure(Scope.parse(scope), kind, "ops", rig.clock.time() + ahead, **more))
 
 
 @pytest.mark.parametrize(
     ("one", "other", "same"),
     [
         ("No answer from ce1.example.org:9619", "No answer from gate.hep.example.ac.uk:443", True),
-        ("Error from slot1_2@alpha: job 12.0 used 5 GB", "Error from slot1_14@beta: job 7.31 used 2.5 GB", True),
+        (
+            "Error from slot1_2@alpha: job 12.0 used 5 GB",
+            "Error from slot1_14@beta: job 7.31 used 2.5 GB",
+            True,
+        ),
         ("down since Fri Jan  9 23:10:00 2026", "down since Mon Feb 16 01:00:59 2026", True),
         ("waited 45s", "waited 1h2m", True),
         ("lost https://a.invalid/5f3a9c21d0", "lost https://arc.invalid/09be77aa41", True),
@@ -121,6 +126,32 @@ async def test_an_entry_is_closed_when_all_its_ways_are_and_that_is_no_alarm(rig
     reply = await status(rig)
     assert (reply.entries["e"].closed.code, reply.problems) == ("downtime", [])
     assert not any(each.problem for each in await findings(rig, "later"))
+
+
+@simulated
+async def test_a_recurring_downtime_closes_an_entry_only_in_its_windows(rig):
+    await rig.start("[entries.e]")  # On a Monday, at midnight.
+    await close(rig, "entries/e", ClosureKind.DOWNTIME, every=Recurrence.parse("01:00-02:00"))
+    for closed in (False, True, False):
+        [finding] = [each for each in await findings(rig, "e") if each.code == "downtime"]
+        assert (bool((await status(rig)).entries["e"].closed), finding.problem) == (closed, closed)
+        assert bool(values(await scrape(rig), "closed")) == closed
+        await rig.wait(HOUR)
+
+
+@simulated
+async def test_stalls_are_one_problem_for_each_queue_and_none_while_it_cannot_be_listed(rig):
+    await rig.start(SECOND_BACKEND + '[entries]\na = {}\nb = {}\nc = { backend = "two" }')
+    for entry in "abc":
+        await rig.ask(1, entry)
+    await rig.wait(2 * HOUR)
+    assert [(each.code, each.entries) for each in (await status(rig)).problems] == [
+        ("stall", ["a", "b"]),
+        ("stall", ["c"]),
+    ]
+    rig.world.queues["one"].down = 1
+    await rig.wait(11)
+    assert [each.code for each in (await status(rig)).problems] == ["backend", "stall"]
 
 
 @simulated
