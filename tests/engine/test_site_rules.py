@@ -368,7 +368,7 @@ async def test_a_credential_that_could_not_be_read_once_is_read_again(rig, tmp_p
 
     (tmp_path / "token").write_text("opaque")
     with monkeypatch.context() as patch:
-        patch.setattr(credentials, "expiry", no_descriptor)
+        patch.setattr(credentials, "_validity", no_descriptor)
         await rig.start(entry(text='credentials.scitoken_file = "token"'))
         await rig.ask(2)
         assert rig.reason().code == "credential"
