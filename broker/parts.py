@@ -69,10 +69,14 @@ def load_config(path: Path) -> Config:
     return load_checked(path).config
 
 
+def load_unchecked(path: Path, unsaved: Unsaved | None = None) -> Draft:
+    sources = {name: partial(resolve_name, target) for name, target in SOURCE_TYPES.items()}
+    return loader.load(Path(path), _backend_types(), sources, unsaved)
+
+
 def load_checked(path: Path, unsaved: Unsaved | None = None) -> Draft:
     """Raises ConfigError with every problem in the files. Contacts no back end."""
-    sources = {name: partial(resolve_name, target) for name, target in SOURCE_TYPES.items()}
-    draft = loader.load(Path(path), _backend_types(), sources, unsaved)
+    draft = load_unchecked(path, unsaved)
     backends = {name: make_backend(draft.config, name) for name in draft.config.backends}
     problems = [
         *draft.problems,

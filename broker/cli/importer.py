@@ -1,9 +1,9 @@
 """`import glideinwms`: a factory's XML as the broker's configuration."""
 
-import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -31,37 +31,73 @@ def glideinwms(
     as_json: JsonOption = False,
 ) -> None:
     """Write a GlideinWMS Factory's configuration as TOML, and say what was not carried over."""
-    from broker.config.saving import save
-    from broker.glideinwms.importer.convert import MAIN_FILE, convert
+    from broker.config.describe import changes
+    from broker.config.saving import locked
+    from broker.glideinwms.importer.convert import convert
+    from broker.glideinwms.importer.earlier import KEPT_FILE
+    from broker.glideinwms.importer.layout import file_of
+    from broker.glideinwms.importer.update import prepare
     from broker.glideinwms.importer.xml import BadInput
-    from broker.parts import load_config
+    from broker.parts import load_checked, load_unchecked
 
+    main, differences = output.absolute() / "broker.toml", {}
     try:
-        imported = convert(files, name, schedd, work_dir, downtimes)
+        factory = convert(files, name, schedd, work_dir, downtimes)
+        with locked(main.parent):
+            targets = (main, *(file_of(entry, main) for entry in factory.entries.values()))
+            if not force and (taken := next(filter(Path.exists, targets), None)):
+                fail(f"{taken} exists, so nothing was written. Give --force to replace it.")
+            update = prepare(factory, main, load_checked)
+            if update.edited:
+                with suppress(ConfigError):
+                    differences = changes(load_unchecked(main).config, update.draft.config)
+            copies = update.apply()
     except BadInput as error:
-        bad_usage(f"{safe(error)}.")
-    if not force and (taken := [output / name for name in imported.files if (output / name).exists()]):
-        fail(f"{taken[-1]} exists, so nothing was written. Give --force to replace it.")
-    # So that a run from cron never replaces a configuration that loads by one that does not.
-    with tempfile.TemporaryDirectory() as folder:
-        save({Path(folder, k): v for k, v in imported.files.items()}, Path(folder, MAIN_FILE))
-        try:
-            load_config(Path(folder, MAIN_FILE))
-        except ConfigError as error:
-            problems = str(error).replace(f"{folder}/", "")
-            bad_usage(f"The XML has values that the broker cannot use, so nothing was written.\n{problems}")
-    save({output / k: v for k, v in imported.files.items()}, output / MAIN_FILE)
-    if as_json:
-        notes = [{"text": text, "about": about} for text, about in imported.notes.items()]
-        print_json({"config": output / MAIN_FILE, **imported.counts, "notes": notes})
-    else:
-        _summarize(output / MAIN_FILE, imported.counts, imported.notes)
+        bad_usage(f"{error}.")
+    except ConfigError as error:
+        bad_usage(f"The configuration would not be valid, so nothing was written.\n{error}")
+    report = {
+        "config": main,
+        **update.counts,
+        "left_out": [each._asdict() for each in update.left_out],
+        "removed": update.removed,
+        "warnings": list(map(str, update.draft.warnings)),
+        "copies": copies,
+        "kept_in": [path for path in update.texts if path.name == KEPT_FILE],
+        "changes": differences,
+        "notes": [{"text": text, "about": list(about)} for text, about in factory.notes.found.items()],
+    }
+    (print_json if as_json else _summarize)(report)
 
 
-def _summarize(path: Path, counts: Mapping[str, int], notes: Mapping[str, list[str]]) -> None:
-    summary = "Entries: {entries} ({enabled} enabled). Groups: {groups}. Downtimes: {downtimes}."
-    say(f"Wrote {path}. {summary.format_map(counts)}")
-    if notes:
+def _summarize(report: Mapping[str, Any]) -> None:
+    """What needs the operator comes first."""
+    disabled: dict[str, list[str]] = {}
+    for each in report["left_out"]:
+        if each["kept"]:
+            state = "as it was" if each["enabled"] else "but disabled"
+            say(safe(f"KEPT {each['name']} {state}: {each['reason']}."))
+        elif each["enabled"]:
+            say(safe(f"LEFT OUT {each['name']}: {each['reason']}."))
+        else:
+            disabled.setdefault(f"A disabled entry is left out: {each['reason']}", []).append(each["name"])
+    for warning in report["warnings"]:
+        say(f"WARNING {warning}")
+    if report["removed"]:
+        say(f"Removed, as the XML no longer has them: {', '.join(report['removed'])}.")
+    summary = (
+        "Wrote {config}. Entries: {entries} ({enabled} enabled). Groups: {groups}. Downtimes: {downtimes}."
+    )
+    say(summary.format_map(report))
+    if report["copies"]:
+        say(f"\nThe files that this replaces may have been edited. They are now in {report['copies']}.")
+        for path in report["kept_in"]:
+            say(f"What was yours, or what your entries took from [defaults], is now in {path}.")
+    if report["changes"]:
+        say("These values change. To keep one, set it in local.d:")
+    for scope, lines in report["changes"].items():
+        say("\n  ".join([scope, *map(safe, lines)]))
+    if notes := {each["text"]: each["about"] for each in report["notes"]} | disabled:
         say("\nNot carried over, or to check:")
     for text, about in notes.items():
         more = f" and {len(about) - _NAMED} more" if len(about) > _NAMED else ""

@@ -55,6 +55,10 @@ def _table(config: Config, key: str, name: str) -> Any:
     described = _plain(getattr(config, key)[name])
     for sub_entry in described.get("sub_entries", {}).values():
         sub_entry[config.backends[sub_entry["backends"][0]].type] = sub_entry.pop("options")
+        for launch in sub_entry["launches"].values():
+            if startup := launch["pilot"].get("glideinwms"):  # Only flags that do something are shown.
+                flags, attributes = startup["flags"], described["attributes"]
+                startup["flags"] = {name: flags[name] for name in attributes if flags.get(name)}
     return described
 
 

@@ -9,12 +9,10 @@ from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
-from tomlkit.items import InlineTable
 
-from broker.config.document import Raw
 from broker.config.errors import ConfigError, Problem
-from broker.config.files import FILE_LISTS, Files, named_by
-from broker.config.merging import leaves, nested
+from broker.config.files import FILE_LISTS, Files, named_by, patterns_in
+from broker.config.merging import has, leaves, nested
 
 Key = tuple[str, ...]
 
@@ -48,10 +46,7 @@ def edited(files: Files, main: Path, values: Mapping[Key, Any]) -> dict[Path, st
         path = home_of(files, main, key)
         if path not in texts:
             texts[path] = path.read_bytes().decode("utf-8-sig") if path in files.documents else ""
-        try:
-            texts[path] = _with_value(texts[path], key, value)
-        except (TOMLKitError, ValueError) as error:
-            raise ConfigError([Problem(path, key, f"cannot be set: {error}")]) from None
+        texts[path] = with_value(path, texts[path], key, value)
     return texts
 
 
@@ -59,40 +54,35 @@ def home_of(files: Files, main: Path, key: Key) -> Path:
     """The overlay that sets the key, else an overlay for `set`, else the file that defines its table."""
     if key in [("broker", name) for name in FILE_LISTS]:
         return main
-    if setting := [path for path in files.overlays if _has(files.documents[path], key)]:
+    if setting := [path for path in files.overlays if has(files.documents[path], key)]:
         return setting[-1]
-    for pattern in reversed(files.documents[main].get("broker", {}).get("overlay", ())):
+    for pattern in reversed(patterns_in(files.documents[main], "overlay")):
         own: Path = main.parent / pattern.replace("**/", "").replace("*", "set")
         if own in named_by(main, files.documents[main], {own: ""}):
             return own
     table = key[: 2 if key[0] in files.named else 1]
-    defining = (path for path, document in files.documents.items() if _has(document, table))
+    defining = (path for path, document in files.documents.items() if has(document, table))
     return files.overlays[-1] if files.overlays else next(defining, main)
 
 
-def _has(raw: Any, key: Key) -> bool:
-    return not key or (isinstance(raw, dict) and key[0] in raw and _has(raw[key[0]], key[1:]))
-
-
-def _with_value(text: str, key: Key, value: Any) -> str:
-    expected: Raw = tomllib.loads(text)
-    table: Any = (document := tomlkit.parse(text))
-    branch = expected
+def with_value(path: Path, text: str, key: Key, value: Any) -> str:
+    """A file's text, with one value set. Raises ConfigError."""
+    branch = expected = tomllib.loads(text)
     for step in key[:-1]:
         if not isinstance(branch := branch.setdefault(step, {}), dict):
-            raise ValueError(f"{step} is not a table")
+            raise ConfigError([Problem(path, key, f"cannot be set: {step} is not a table")])
     branch[key[-1]] = value
-
-    first, *rest = key
-    while rest and first in table:
-        table, (first, *rest) = table[first], rest
-    # Only the first two parts of a key get a header. One further down would capture the keys after it.
-    inline = isinstance(table, InlineTable) or len(key) - len(rest) > 2
-    table[first] = _item(nested({tuple(rest): value}) if rest else value, inline)
-    result = document.as_string()
-    if tomllib.loads(result) != expected:
-        raise ValueError("the file's layout would not survive, so edit it yourself")
-    return result
+    # A new header reads best, but among dotted keys it would capture those after it.
+    for inline in (False, True):
+        with suppress(TOMLKitError, ValueError):
+            table: Any = (document := tomlkit.parse(text))
+            first, *rest = key
+            while rest and first in table:
+                table, (first, *rest) = table[first], rest
+            table[first] = _item(nested({tuple(rest): value}) if rest else value, inline)
+            if tomllib.loads(result := document.as_string()) == expected:
+                return result
+    raise ConfigError([Problem(path, key, "cannot be set without harm to this file: edit it yourself")])
 
 
 def _item(value: Any, inline: bool) -> Any:

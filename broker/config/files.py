@@ -87,17 +87,22 @@ def laid_over(lower: RawTable, upper: RawTable) -> RawTable:
 
 def named_by(path: Path, main: Raw, unsaved: Unsaved | None = None) -> dict[Path, Listed]:
     """The files that the main file names, in order, each once. As an overlay, its last place counts."""
-    broker, found = main.get("broker"), dict[str, tuple[Path, Listed]]()
+    found: dict[str, tuple[Path, Listed]] = {}
     for key in FILE_LISTS:
-        patterns = broker.get(key) if isinstance(broker, dict) else None
-        for pattern in patterns if isinstance(patterns, list) else ():
-            for file in _matches(path.parent, pattern, unsaved or {}) if isinstance(pattern, str) else ():
+        for pattern in patterns_in(main, key):
+            for file in _matches(path.parent, pattern, unsaved or {}):
                 real = pattern if "\0" in pattern else os.path.realpath(file)
                 if key == "overlay":
                     found.pop(real, None)
                 found.setdefault(real, (file, Listed(key, pattern)))
     found.pop(os.path.realpath(path), None)
     return dict(found.values())
+
+
+def patterns_in(main: Raw, key: str) -> list[str]:
+    """Of one of FILE_LISTS. What has the wrong type is reported with the other problems."""
+    patterns = main["broker"].get(key) if isinstance(main.get("broker"), dict) else None
+    return [each for each in patterns if isinstance(each, str)] if isinstance(patterns, list) else []
 
 
 def read_all(files: Mapping[Path, Listed], folder: Path, unsaved: Unsaved | None = None) -> dict[Path, Raw]:

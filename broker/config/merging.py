@@ -25,6 +25,10 @@ def merged(lower: Raw, upper: Raw) -> Raw:
     return result
 
 
+def has(raw: Any, key: tuple[str, ...]) -> bool:
+    return not key or (isinstance(raw, dict) and key[0] in raw and has(raw[key[0]], key[1:]))
+
+
 def leaves(raw: Raw) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Each value that is not a table, with its key."""
     for key, value in raw.items():

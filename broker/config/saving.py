@@ -12,7 +12,7 @@ from broker.config.files import Unsaved
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Of two commands that read and then write one configuration, the second waits."""
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(next(each for each in (folder, *folder.parents) if each.exists()), os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

@@ -9,7 +9,10 @@ from difflib import get_close_matches
 from broker.config.document import Raw
 from broker.config.errors import Problem
 from broker.config.files import Files, RawTable
+from broker.config.merging import has, leaves
 from broker.config.validation import Origin, tables_in
+
+_MOST_HINTS = 10  # Finding the nearest of hundreds of names is slow.
 
 
 def take_out_strays(files: Files) -> list[Problem]:
@@ -17,8 +20,8 @@ def take_out_strays(files: Files) -> list[Problem]:
     entries, found = files.named["entries"], list[Problem]()
     laid = {name: table for name, table in entries.items() if table.origin.file in files.overlays}
     strays = {name: entries.pop(name) for name, table in laid.items() if not _definitions(table, files)}
-    for name, table in strays.items():
-        found += _ignored(table.origin, "entry", name, entries)
+    for number, (name, table) in enumerate(strays.items()):
+        found += _ignored(table.origin, "entry", name, entries if number < _MOST_HINTS else ())
     for name in (name for name in laid if name not in strays):
         raw, origin = table = entries[name]
         layers = [*_definitions(table, files), *_templates(raw, files)]
@@ -29,7 +32,7 @@ def take_out_strays(files: Files) -> list[Problem]:
                 found += _ignored(origin.at("sub_entries", sub), "sub-entry", sub, known)
                 raw = raw | {"sub_entries": {key: v for key, v in raw["sub_entries"].items() if key != sub}}
         entries[name] = RawTable(raw, origin)
-    return [*found, *_unused(files, "templates", "use"), *_unused(files, "groups", "groups")]
+    return [*found, *_unused(files, "templates", "use"), *_unused(files, "groups", "groups"), *_masked(files)]
 
 
 def _definitions(table: RawTable, files: Files) -> list[Raw]:
@@ -67,6 +70,19 @@ def _unused(files: Files, kind: str, key: str) -> Iterator[Problem]:
         for name, origin in added.items():
             if name not in used:
                 yield origin.problem(f"has no effect, as no entry has it in `{key}`{_similar(name, used)}")
+
+
+def _masked(files: Files) -> Iterator[Problem]:
+    """An import gives each entry its own limits, so one in `[defaults]` may well reach none."""
+    defaults, entries = files.single.get("defaults"), files.named["entries"].values()
+    if defaults and entries and defaults.origin.file in files.overlays:
+        for key, _ in leaves(defaults.raw):
+            origin = defaults.origin.at(*key)
+            sets_it = (any(has(each, key) for each in (raw, *_templates(raw, files))) for raw, _ in entries)
+            if origin.file in files.overlays and all(sets_it):
+                yield origin.problem(
+                    "has no effect, as every entry has a value of its own or from a template"
+                )
 
 
 def _similar(name: str, known: Collection[str]) -> str:

@@ -101,6 +101,8 @@ def test_a_table_that_lies_over_nothing_is_named_and_makes_no_entry(lay, command
         entries.north.sub_entries.default.limits.max_idle = 1
         groups.h.limits.max_idle = 1
         templates.bgi.priority = 1
+        defaults.limits = { max_total = 1, max_idle = 1 }
+        entries.south.limits.max_total = 5
         """
     )
     shown = json.loads(command("check", "--json", "--config", main).stdout)
@@ -108,7 +110,13 @@ def test_a_table_that_lies_over_nothing_is_named_and_makes_no_entry(lay, command
         "north": ["default"],
         "south": ["a"],
     }
-    keys = ["entries.nroth", "entries.south.sub_entries.gone", "templates.bgi", "groups.h"]
+    keys = [
+        "entries.nroth",
+        "entries.south.sub_entries.gone",
+        "templates.bgi",
+        "groups.h",
+        "defaults.limits.max_total",
+    ]
     assert [each.split(": ")[:2] for each in shown["warnings"]] == [
         [str(main.parent / "local.d/a.toml"), key] for key in keys
     ]

@@ -11,7 +11,7 @@ def successor(grid, daemons, scratch):
         imported(scratch, reconfig(scratch), *arguments, "--schedd", PARKED)
         daemon = daemons((scratch / "broker.toml").read_text())
         daemon.config["broker"]["interval"] = "300ms"
-        daemon.config["defaults"]["excess_grace"] = "0s"
+        daemon.config["defaults"] = {"excess_grace": "0s"}
         return daemon
 
     return make

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from broker.backends.htcondor.shape import shape_keys
 from broker.glideinwms.importer import toml
+from broker.parts import load_config
 from tests.glideinwms.factory import OSG, SAMPLE, SHARED, about, imported, needs_shared, run_import
 
 MAIN = (SAMPLE / "glideinWMS.xml").read_text()
@@ -90,7 +92,6 @@ def test_a_numbered_group_passes_over_a_host_of_that_name(tmp_path):
 
 def test_what_is_left_out_is_reported(sample, tmp_path):
     notes = sample[1]
-    assert about(notes, "grid type 'gt2'") == ["museum"]
     assert about(notes, "@cluster_size") == ["north"]
     assert about(notes, "@restart_attempts") == ["glideinWMS.xml:2"]
     assert about(notes, "No downtimes were read") == about(notes, "To serve the Frontends") == []
@@ -100,12 +101,12 @@ def test_what_is_left_out_is_reported(sample, tmp_path):
     assert about(notes, "entry/config/max_job/per_entry/@idle") == about(notes, "Text between tags") == ["e"]
 
 
-def test_comments_stay_and_shared_values_are_written_once(tmp_path):
+def test_comments_stay_and_no_value_is_global(tmp_path):
     imported(tmp_path, SAMPLE)
     files = written(tmp_path)
     comments = "# Zürich: ask before raising the limits\n# per_entry: agreed in May\n[entries.north]\n"
     assert comments in files["entries.d/glideinWMS.toml"]
-    assert [name for name, text in files.items() if "GLIDEIN_Country" in text] == ["broker.toml"]
+    assert "defaults" not in files["broker.toml"] and "GLIDEIN_Country" not in files["broker.toml"]
 
 
 def test_nothing_is_overwritten_unless_asked_and_then_the_output_is_the_same(tmp_path):
@@ -116,7 +117,8 @@ def test_nothing_is_overwritten_unless_asked_and_then_the_output_is_the_same(tmp
     assert (result.exit_code, (tmp_path / "broker.toml").read_text()) == (1, "# mine")
     assert "--force" in result.stderr
     imported(tmp_path, SAMPLE / "config.d", SAMPLE / "glideinWMS.xml", "--force")
-    assert written(tmp_path) == first
+    (copy,) = tmp_path.glob("replaced/*/broker.toml")
+    assert written(tmp_path) == first | {str(copy.relative_to(tmp_path)): "# mine"}
 
 
 def test_importing_again_drops_deleted_files_entries_and_keeps_the_operators(tmp_path):
@@ -206,13 +208,7 @@ def test_the_same_file_saved_another_way_gives_the_same_output(tmp_path, content
         ("<glidein>" + "<a>" * 100, "1: <a> is nested more than 32 deep"),
         ("<frontend/>", "1: <frontend> is not the root"),
         ("<glidein/>", "1: there is no <entry>"),
-        (MAIN.replace('idle="40"', 'idle="4O"'), "24: <per_entry> has idle='4O'"),
         (MAIN.replace('num_factories="2"', 'num_factories="0"'), "4: <submit> has num_factories='0'"),
-        (MAIN.replace('enabled="False"', 'enabled="no"'), "49: <entry> has enabled='no'"),
-        (MAIN.replace('"north_gpu"', '"north"'), "47: <entry> repeats the name north of"),
-        (MAIN.replace('"north_gpu"', '"../north"'), "47: <entry> has name='../north'"),
-        (MAIN.replace('gatekeeper="old.west.invalid"', ""), "48: <entry> needs gatekeeper"),
-        (MAIN.replace("GLIDEIN_CPUS", "GLIDEIN_Site"), "42: <attr> gives GLIDEIN_Site another value"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) and value[:1].isdigit() else "",
 )
@@ -224,15 +220,68 @@ def test_bad_xml_gets_its_file_and_line_and_nothing_is_written(tmp_path, content
     assert f"{path}:{expected}" in result.stderr
 
 
-def test_a_configuration_that_would_not_load_replaces_nothing(tmp_path):
-    imported(tmp_path / "out", xml(tmp_path))
-    before = written(tmp_path / "out")
-    body = (
-        '<config><submit><submit_attrs><submit_attr name="queue" value="9"/></submit_attrs></submit></config>'
+def test_bad_entries_are_named_first_and_block_no_other(tmp_path):
+    submit = '<config><submit><submit_attrs><submit_attr name="queue"/></submit_attrs></submit></config>'
+    (tmp_path / "in.xml").write_text(f"""<glidein>
+        <entry name="astray" gatekeeper="a b"/>
+        <entries>
+            <entry name="good" gatekeeper="a b"/><entyr name="misspelt"/><entry gatekeeper="a b"/>
+            <entry name="twice" gatekeeper="a b"/><entry name="twice" gatekeeper="c d"/>
+            <entry name="unsure" gatekeeper="a b" enabled="no"/><entry name="../up" gatekeeper="a b"/>
+            <entry name="invalid" gatekeeper="a b">{submit}</entry>
+            <entry name="cloud" gatekeeper="a" gridtype="ec2"/><entry name="old" enabled="False"/>
+        </entries>
+        <entry_sets><entry name="among_sets" gatekeeper="a b"/></entry_sets></glidein>""")
+    lines = run_import(tmp_path / "out", tmp_path / "in.xml").stdout.splitlines()
+    expected = {
+        "../up": "in.xml:6: <entry> has name='../up'",
+        "astray": "in.xml:2: <entry> is misplaced",
+        "cloud": "its grid type is 'ec2'",
+        "in.xml:4": "<entry> needs name",
+        "invalid": "the submit key queue may not be set",
+        "misspelt": "is neither <entry> nor <entry_set>",
+        "twice": "repeats the name twice of",
+        "unsure": "has enabled='no'",
+    }
+    for line, (name, reason) in zip(lines, expected.items(), strict=False):
+        assert line.startswith(f"LEFT OUT {name}: ") and reason in line
+    assert lines[-1].endswith("<entry> needs gatekeeper (old).")
+    assert list(load_config(tmp_path / "out/broker.toml").entries) == ["among_sets", "good"]
+
+
+@pytest.mark.parametrize(
+    ("attrs", "submit", "expected"),
+    [
+        ({"CPUS": "auto"}, {"+xcount": 8, "+maxMemory": 900}, (8, 0, 900, False)),
+        ({"CPUS": "slot", "ESTIMATED_CPUS": 4, "MaxMemMBs": ""}, {}, (4, 0, None, False)),
+        ({"CPUS": 8, "MaxMemMBs": 700}, {"+xcount": 5, "+maxMemory": 900}, (8, 0, 700, False)),
+        ({}, {"RequestCpus": 4, "request_memory": 100}, (4, 0, 400, False)),
+        (
+            {"CPUS": "auto", "ESTIMATED_CPUS": 40},
+            {"+xcount": 8, "+WantWholeNode": "True"},
+            (40, 0, None, True),
+        ),
+        ({"CPUS": "node"}, {}, (1, 0, None, True)),
+        ({"Resource_Slots": "GPUs,3,type=main"}, {"Request_GPUs": 1}, (1, 1, None, False)),
+        ({"Resource_Slots": "ioslot,4; gpus, 2"}, {}, (1, 2, None, False)),
+        ({"Resource_Slots": "GPUs,type=main"}, {}, (1, 1, None, False)),
+        ({"Resource_Slots": "ioslot,4"}, {"Request_GPUs": 0}, (1, 0, None, False)),
+    ],
+)
+def test_the_shape_is_what_the_entry_gets_and_adds_nothing_to_the_submission(
+    tmp_path, attrs, submit, expected
+):
+    body = "".join(f'<submit_attr name="{key}" value="{value}"/>' for key, value in submit.items())
+    body = f"<config><submit><submit_attrs>{body}</submit_attrs></submit></config><attrs>"
+    body += "".join(f'<attr name="GLIDEIN_{key}" value="{value}"/>' for key, value in attrs.items())
+    config, _ = imported(
+        tmp_path, xml(tmp_path, f"{body}</attrs>", 'name="e" gridtype="arc" gatekeeper="ce"')
     )
-    result = run_import(tmp_path / "out", xml(tmp_path, body), "--force")
-    assert (result.exit_code, written(tmp_path / "out")) == (2, before)
-    assert "entries.e" in result.stderr
+    way = config.entries["e"].sub_entries["default"]
+    pilot = way.launch("any").pilot
+    assert (pilot.cpus, pilot.gpus, pilot.memory and pilot.memory >> 20, pilot.whole_node) == expected
+    assert way.options.submit == {key: str(value) for key, value in submit.items()}
+    assert shape_keys(pilot, "arc") == shape_keys(pilot, "condor") == {}
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -244,7 +293,8 @@ def test_any_text_stays_text_in_toml(key, value, comment):
 
 @needs_shared
 def test_the_osg_factory_has_the_gatekeepers_and_limits_that_glideinwms_computes(tmp_path):
-    config, notes = imported(tmp_path, OSG)
+    left_out = json.loads(run_import(tmp_path, OSG, "--json").stdout)["left_out"]
+    config = load_config(tmp_path / "broker.toml")
     expected = json.loads((OSG / "expected.json").read_text())
     enabled = {name: entry for name, entry in config.entries.items() if entry.enabled}
     assert enabled.keys() == expected["entries"].keys()
@@ -256,8 +306,8 @@ def test_the_osg_factory_has_the_gatekeepers_and_limits_that_glideinwms_computes
         assert numbers(entry.client_limits) == want["default_per_frontend"]
         assert {key: numbers(each) for key, each in entry.limits_by_client.items()} == want["per_frontends"]
     assert len(config.groups) == expected["totals"]["shared_gatekeepers"]
-    left_out = sum(len(names) for text, names in notes.items() if "of grid type" in text)
-    assert len(config.entries) + left_out == expected["totals"]["merged_entries"]
+    assert len(config.entries) + len(left_out) == expected["totals"]["merged_entries"]
+    assert sum(entry.sub_entries["default"].launch("any").pilot.gpus > 0 for entry in enabled.values()) == 52
 
 
 @needs_shared

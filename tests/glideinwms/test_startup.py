@@ -16,6 +16,9 @@ from tests.glideinwms.factory import SAMPLE, imported, reconfig
 CLIENT = "astro:urgent"
 NEW_ENTRY = """
 [entries.new]
+backend = "factory"
+pilot.request = false
+pilot.glideinwms.verbosity = "std"
 limits = { max_idle = 1, max_total = 1 }
 htcondor = { grid_resource = "arc new.invalid" }
 """

@@ -1,45 +1,52 @@
-"""Puts a whole configuration together: the factory's settings, shared defaults, groups and entries."""
+"""Translates a whole factory: its own settings, its schedds and its entries."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import tomlkit
+from typing import NamedTuple
 
 from broker.config.glideinwms import Factory
-from broker.glideinwms.importer import toml
 from broker.glideinwms.importer.attrs import read_attrs
 from broker.glideinwms.importer.downtimes import read_downtimes
-from broker.glideinwms.importer.entries import STARTUP, Globals, NewEntry, Settings, exact_duration, translate
+from broker.glideinwms.importer.entries import Globals, NewEntry, Settings, is_enabled, translate
 from broker.glideinwms.importer.notes import Notes
+from broker.glideinwms.importer.shape import exact_duration
 from broker.glideinwms.importer.xml import BadInput, Element, read_factory
 from broker.glideinwms.workdir import read_pairs
 
-MAIN_FILE = "broker.toml"
-_HEADER = "Written by `pilot-broker import glideinwms`. Importing again with --force replaces this file."
-_FLAGS = (*STARTUP, "flags")
-_OWN_KEYS = {("enabled",), ("htcondor", "grid_resource"), ("groups",)}
+_ENTRY_TAGS = ("entry", "entry_set")
 _BUILT_IN = Factory()
 
 
+class LeftOut(NamedTuple):
+    name: str
+    enabled: bool
+    reason: str
+    kept: bool = False  # An earlier import's version stands in for it.
+
+
 @dataclass(frozen=True, slots=True)
-class Imported:
-    files: Mapping[str, str]  # Text by relative path, the main file last.
-    counts: Mapping[str, int]  # Of entries, enabled entries, groups and downtimes.
-    notes: Mapping[str, list[str]]  # Each sentence, with the entries or places that it is about.
+class Translation:
+    broker: Settings
+    glideinwms: Settings
+    comments: list[str]
+    backends: dict[str, Settings]
+    entries: dict[str, NewEntry]
+    left_out: dict[str, LeftOut]
+    downtimes: Callable[[Collection[str]], list[dict[str, object]]]  # Given the entries that there will be.
+    notes: Notes
 
 
 def convert(
     paths: Sequence[Path], name: str | None, schedd: str | None, work_dir: Path | None, downtimes: Path | None
-) -> Imported:
+) -> Translation:
     """All but `paths` are command-line options, which override the XML."""
     notes = Notes()
     root, replaced = read_factory(paths)
     for item in replaced:
-        label = next(item.values[key] for key in ("name", "alias", "absfname") if key in item.values)
-        notes.add(f"An <{item.tag}> that a later file replaces is left out", f"{label} in {item.file.name}")
+        where = f"{item.label} in {item.file.name}"
+        notes.add(f"An <{item.tag}> that a later file replaces is left out", where)
     name, factory, work_dir = _factory(root, name, work_dir, notes)
     shared = Globals(
         num_factories=root.child("submit").number("num_factories", 1, least=1),
@@ -48,44 +55,20 @@ def convert(
         expands=root.flag("enable_attribute_expansion", False),
         classes={each.name(): list(_classes(each)) for each in root.items("security/frontends", "frontend")},
     )
-    entries = _entries(root, shared, notes)
-    backends = _assign_schedds(root, entries, schedd, work_dir, notes)
-    groups = _group_by_gatekeeper(entries)
-    defaults: Settings = {("pilot", "request"): False, (*STARTUP, "verbosity"): "std"}
-    defaults |= _move_to_defaults(entries, shared)
-
-    periods = []
+    entries, left_out = _entries(root, shared, notes)
+    backends = _assign_schedds(root, list(entries.values()), schedd, work_dir, notes)
     path = downtimes or work_dir / "glideinWMS.downtimes"
-    if downtimes or path.exists():
-        periods = list(read_downtimes(path, {d.name for d in entries}, backends, shared, notes))
-    else:
+    if not (has_downtimes := downtimes or path.exists()):
         notes.add(f"No downtimes were read: there is no {path}; give --work-dir or --downtimes")
     notes.add_unread(root, "")
     if shared.classes:
         notes.add('To serve the Frontends, put [[demand]] with type = "frontend" in local.d/frontends.toml')
 
-    files: dict[str, str] = defaultdict(lambda: toml.comment([_HEADER]))
-    for entry in entries:
-        stem = re.sub(r"[^\w.-]", "_", entry.file.stem).lstrip(".")
-        files[f"entries.d/{stem}.toml"] += toml.table(("entries", entry.name), entry.settings, entry.comments)
-    broker: Settings = {
-        ("name",): name,
-        ("interval",): exact_duration(shared.loop_delay),
-        ("include",): [*sorted(files), "local.d/*.toml"],
-    }
-    main = [
-        toml.comment([_HEADER, "What you add in local.d/*.toml stays."]),
-        toml.table(("broker",), broker, root.all_comments()),
-        toml.table(("glideinwms",), factory),
-        *(toml.table(("backends", key), settings) for key, settings in backends.items()),
-        toml.table(("defaults",), defaults),
-        *("\n" + tomlkit.dumps({"downtimes": [period]}) for period in periods),
-        *(toml.table(("groups", key), {}, [text]) for key, text in groups.items()),
-    ]
-    files[MAIN_FILE] = "".join(main)
-    enabled = sum(entry.enabled for entry in entries)
-    counts = {"entries": len(entries), "enabled": enabled, "groups": len(groups), "downtimes": len(periods)}
-    return Imported(dict(files), counts, {sentence: list(about) for sentence, about in notes.found.items()})
+    def periods(names: Collection[str]) -> list[dict[str, object]]:
+        return list(read_downtimes(path, names, backends, shared, notes)) if has_downtimes else []
+
+    broker: Settings = {("name",): name, ("interval",): exact_duration(shared.loop_delay)}
+    return Translation(broker, factory, root.all_comments(), backends, entries, left_out, periods, notes)
 
 
 def _factory(
@@ -129,21 +112,35 @@ def _classes(frontend: Element) -> dict[str, str]:
     return {each.get("name", "frontend"): each.name("username") for each in classes}
 
 
-def _entries(root: Element, shared: Globals, notes: Notes) -> list[NewEntry]:
+def _entries(root: Element, shared: Globals, notes: Notes) -> tuple[dict[str, NewEntry], dict[str, LeftOut]]:
     """Translate the entries, and remove them from the tree so that only global comments remain in it."""
-    entries, seen = [], dict[str, Element]()
-    for tag, key, list_tag in (("entry", "name", "entries"), ("entry_set", "alias", "entry_sets")):
-        parent = root.child(list_tag)
-        for element in root.items(list_tag, tag):
-            first = seen.setdefault(element.text(key), element)
-            if first is not element:
-                raise element.error(f"repeats the name {element.text(key)} of {first.file}:{first.line}")
-            if entry := translate(element, shared, notes):
-                entries.append(entry)
-        parent.children = [child for child in parent.children if child.tag != tag]
-    if not seen:
-        raise BadInput(f"{root.file}:{root.line}: there is no <entry> or <entry_set> in any of the files")
-    return sorted(entries, key=lambda entry: entry.name)
+    entries, left_out, seen = dict[str, NewEntry](), dict[str, LeftOut](), dict[str, Element]()
+
+    def leave_out(element: Element, error: BadInput) -> None:
+        name = element.label or f"{element.file.name}:{element.line}"
+        left_out[name] = LeftOut(name, is_enabled(element), str(error))
+
+    # As in the factory, either list may hold either kind.
+    for parent in (root.child("entries"), root.child("entry_sets")):
+        for element in parent.children:
+            try:
+                if element.tag not in _ENTRY_TAGS:
+                    raise element.error("is neither <entry> nor <entry_set>")
+                if element.label and (first := seen.setdefault(element.label, element)) is not element:
+                    entries.pop(element.label, None)
+                    raise element.error(f"repeats the name {element.label} of {first.file}:{first.line}")
+                entries[element.label] = translate(element, shared, notes)
+            except BadInput as error:
+                leave_out(element, error)
+        parent.children = []
+    members = {each for element in seen.values() for each in (element, *element.items("entries", "entry"))}
+    for _, element in (found for tree in (root, *seen.values()) for found in tree.walk()):
+        if element.tag in _ENTRY_TAGS and element not in members and element.label not in seen:
+            leave_out(element, element.error("is misplaced, or in a list that a later one replaces"))
+    if not entries:
+        none = f"{root.file}:{root.line}: there is no <entry> or <entry_set> that can be imported"
+        raise BadInput("\n".join([*(f"{name}: {each.reason}" for name, each in left_out.items()), none]))
+    return entries, left_out
 
 
 def _assign_schedds(
@@ -158,7 +155,7 @@ def _assign_schedds(
         )
     if not schedds:
         notes.add("No main file gives schedd_name, so pilots go to this machine's schedd; or give --schedd")
-    names = {schedd: _as_name(schedd) if len(schedds) > 1 else "factory" for schedd in schedds}
+    names = {schedd: as_name(schedd) if len(schedds) > 1 else "factory" for schedd in schedds}
     for entry in entries:
         if len(names) < 2:
             entry.settings["backend",] = "factory"
@@ -173,51 +170,5 @@ def _assign_schedds(
     return backends or {"factory": {("type",): "htcondor"}}
 
 
-def _as_name(text: str) -> str:
+def as_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._@:+-]+", "_", text).lstrip("._@:+-")[:120] or "unnamed"
-
-
-def _group_by_gatekeeper(entries: Sequence[NewEntry]) -> dict[str, str]:
-    """A group for each gatekeeper that enabled entries share, with its comment."""
-    users: dict[str, list[tuple[NewEntry, tuple[str, ...]]]] = defaultdict(list)
-    for entry in entries:
-        for table, gatekeeper in entry.gatekeepers.items():
-            users[gatekeeper].append((entry, table))
-    groups: dict[str, str] = {}
-    for gatekeeper, members in sorted(users.items()):
-        if (count := len({entry.name for entry, _ in members if entry.enabled})) > 1:
-            host = name = _as_name(gatekeeper.split()[0].rpartition("://")[2])
-            number = sum(other.startswith(host) for other in groups)
-            while name in groups:
-                number += 1
-                name = f"{host}-{number}"
-            groups[name] = f"{count} enabled entries share {gatekeeper}. `limits` here cap their sum."
-            for entry, table in members:
-                entry.settings[*table, "groups"] = [name]
-    return groups
-
-
-def _move_to_defaults(entries: Sequence[NewEntry], factory: Globals) -> Settings:
-    """Move the global attrs, and the values that most entries share, to the defaults.
-
-    An entry cannot unset a default, so only a key that all of them have can move. Flags are the
-    exception: the flags of an attribute that an entry lacks have no effect.
-    """
-    values: dict[tuple[str, ...], list[object]] = defaultdict(list)
-    for entry in entries:
-        for path, value in entry.settings.items():
-            values[path].append(value)
-    defaults: Settings = {}
-    for path, found in values.items():
-        text, count = Counter(map(repr, found)).most_common(1)[0]
-        shared = len(found) == len(entries) and count > max(1, len(entries) / 2)
-        movable = path not in _OWN_KEYS and path[0] not in ("sub_entries", "clients")
-        if path[:-1] == _FLAGS or (shared and movable):
-            defaults[path] = next(value for value in found if repr(value) == text)
-    for name, attr in factory.attrs.items():
-        if not (factory.expands and "$" in str(attr.value)):
-            defaults |= {("attributes", name): attr.value, (*_FLAGS, name): attr.flags}
-    for entry in entries:
-        entry.settings = {key: value for key, value in entry.settings.items() if defaults.get(key) != value}
-    flags = {path: defaults.pop(path) for path in sorted(defaults) if path[:-1] == _FLAGS}
-    return defaults | {path: value for path, value in flags.items() if value}

@@ -1,18 +1,20 @@
 """Translates one <entry> or <entry_set> into the settings of an entry."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from broker.glideinwms.importer.attrs import Attr, expand, read_attrs
 from broker.glideinwms.importer.notes import Notes
-from broker.glideinwms.importer.xml import Element
+from broker.glideinwms.importer.shape import exact_duration, shape_of
+from broker.glideinwms.importer.xml import BadInput, Element
 
 Settings = dict[tuple[str, ...], object]  # Values by their path of keys.
 
 STARTUP = ("pilot", "glideinwms")
+TEMPLATE = "imported"  # Every imported entry uses it, so an overlay can reach those alone.
+STALE_AGE = 7 * 86400  # The factory's, where an entry gives none.
 _GRID_TYPES = ("condor", "arc")
 _TAG_DEFAULTS = {"auth_method": "grid_proxy", "trust_domain": "grid", "work_dir": ".", "verbosity": "std"}
 _LIMIT_KEYS = {"idle": "max_idle", "glideins": "max_total", "held": "max_held"}
@@ -42,13 +44,14 @@ class NewEntry:
     gatekeepers: dict[tuple[str, ...], str] = field(default_factory=dict)
 
 
-def exact_duration(seconds: int) -> str:
-    parts = {"d": seconds // 86400, "h": seconds // 3600 % 24, "m": seconds // 60 % 60, "s": seconds % 60}
-    return "".join(f"{count}{unit}" for unit, count in parts.items() if count)
+def is_enabled(element: Element) -> bool:
+    """Also of an entry that cannot be translated: only a clear False disables it."""
+    first = next(iter(element.items("entries", "entry")), element)
+    return _holder_of("enabled", element, first).get("enabled").strip().lower() != "false"
 
 
-def translate(element: Element, shared: Globals, notes: Notes) -> NewEntry | None:
-    """None for an entry whose grid type is not supported."""
+def translate(element: Element, shared: Globals, notes: Notes) -> NewEntry:
+    """Raises BadInput."""
     is_set = element.tag == "entry_set"
     name = element.name("alias" if is_set else "name")
     members = element.items("entries", "entry") if is_set else [element]
@@ -57,11 +60,9 @@ def translate(element: Element, shared: Globals, notes: Notes) -> NewEntry | Non
     enabled = _holder_of("enabled", element, members[0]).flag("enabled", True)
     types = [_holder_of("gridtype", member, element).get("gridtype", "condor").strip() for member in members]
     if foreign := next((kind for kind in types if kind not in _GRID_TYPES), None):
-        which = f"{'ENABLED' if enabled else 'Disabled'} entries of grid type {foreign!r}"
-        notes.add(f"{which} are left out: only condor and arc are supported", name)
-        return None
+        raise BadInput(f"its grid type is {foreign!r}, and only condor and arc are supported")
 
-    entry = NewEntry(name, element.file, enabled, comments=element.all_comments())
+    entry = NewEntry(name, element.file, enabled, {("use",): [TEMPLATE]}, element.all_comments())
     settings = entry.settings
     if not enabled:
         settings["enabled",] = False
@@ -81,8 +82,12 @@ def translate(element: Element, shared: Globals, notes: Notes) -> NewEntry | Non
         settings["selection",] = "glideinwms"
         notes.add('Entry sets keep selection = "glideinwms"; "depth-fill" fills them better', name)
 
-    settings |= _limits(element, shared) | _submit(element, name, notes)
-    settings |= _startup(element, members, name, notes) | _attributes(element, members[0], shared)
+    submit, attributes = _submit(element, name, notes), _attributes(element, members[0], shared)
+    values = {key[1]: value for key, value in attributes.items() if key[0] == "attributes"}
+    asked = {key[-1]: value for key, value in submit.items()}
+    shape = shape_of(values, asked, types[0], name, notes if enabled else Notes())
+    settings |= _limits(element, shared) | submit | {("pilot", key): value for key, value in shape.items()}
+    settings |= _startup(element, members, name, notes) | attributes
     settings |= _allowed_clients(element, shared, name, notes)
     if any(value == 0 for path, value in settings.items() if "limits" in path[0]) and enabled:
         notes.add("A limit is 0 (perhaps after division by num_factories), which blocks submission", name)
@@ -112,8 +117,8 @@ def _limits(element: Element, shared: Globals) -> Settings:
     }
     per_cycle = element.child("config/submit").number("max_per_cycle", 100)
     settings["limits", "max_per_minute"] = math.ceil(per_cycle * 60 / shared.loop_delay)
-    stale_age = element.child("config/stale_age").number("idle", 604800, least=1)
-    settings["idle_lifetime",] = exact_duration(stale_age)
+    if "idle" in (stale_age := element.child("config/stale_age")).values:
+        settings["idle_lifetime",] = exact_duration(stale_age.number("idle", STALE_AGE, least=1))
     return settings
 
 
@@ -175,21 +180,10 @@ def _attributes(element: Element, first: Element, shared: Globals) -> Settings:
     settings: Settings = {}
     for name, attr in attrs.items():
         settings["attributes", name] = attr.value
-        settings[*STARTUP, "flags", name] = attr.flags
+        if attr.flags:
+            settings[*STARTUP, "flags", name] = attr.flags
     if rsl := _holder_of("rsl", element, first).get("rsl"):
         settings["attributes", "GLIDEIN_GlobusRSL"] = rsl
-
-    # The shape is for accounting and matching: `request = false` keeps it out of the submission.
-    numbers = {
-        name: int(text)
-        for name, attr in attrs.items()
-        if re.fullmatch("[1-9][0-9]{0,7}", text := str(attr.value))
-    }
-    settings["pilot", "cpus"] = numbers.get("GLIDEIN_CPUS") or numbers.get("GLIDEIN_ESTIMATED_CPUS", 1)
-    if memory := numbers.get("GLIDEIN_MaxMemMBs"):
-        settings["pilot", "memory"] = f"{memory}MB"
-    if walltime := numbers.get("GLIDEIN_Max_Walltime"):
-        settings["pilot", "walltime"] = exact_duration(walltime)
     return settings
 
 

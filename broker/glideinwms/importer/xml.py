@@ -13,9 +13,8 @@ MAX_BYTES = 64 * 1024**2
 MAX_DEPTH = 32
 TEXT = "#text"  # The key in `Element.values` for text between the tags.
 
-# Lists whose items replace each other whole, and the attribute that identifies an item.
-_LIST_KEYS = {"entry_sets": "alias", "files": "absfname"}
-_LIST_KEYS |= dict.fromkeys(("entries", "attrs", "frontends"), "name")
+# Lists whose items replace each other whole.
+_LISTS = ("entries", "entry_sets", "attrs", "frontends", "files")
 
 
 class BadInput(Exception):
@@ -33,6 +32,12 @@ class Element:
     children: list["Element"] = field(default_factory=list)
     comments: list[str] = field(default_factory=list)
     read: set[str] = field(default_factory=set)
+
+    @property
+    def label(self) -> str:
+        """What identifies an item of a list."""
+        key = {"entry_set": "alias", "file": "absfname"}.get(self.tag, "name")
+        return self.values.get(key, "").strip()
 
     def error(self, problem: str) -> BadInput:
         return BadInput(f"{self.file}:{self.line}: <{self.tag}> {problem}")
@@ -122,10 +127,10 @@ def _files_at(path: Path) -> list[Path]:
 def _merge(old: Element, new: Element, replaced: list[Element]) -> None:
     old.values.update(new.values)
     old.comments += new.comments
-    if key := _LIST_KEYS.get(old.tag):
-        names = {item.values.get(key) for item in new.children} - {None}
-        replaced += [item for item in old.children if item.values.get(key) in names]
-        old.children = [item for item in old.children if item.values.get(key) not in names] + new.children
+    if old.tag in _LISTS:
+        names = {item.label for item in new.children} - {""}
+        replaced += [item for item in old.children if item.label in names]
+        old.children = [item for item in old.children if item.label not in names] + new.children
         return
     for child in new.children:
         if any(own.tag == child.tag for own in old.children):
