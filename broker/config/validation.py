@@ -58,8 +58,9 @@ class Origin:
         return Origin(parts[-1][0] if parts else self.file, (*self.key, *key), parts)
 
     def problem(self, text: str) -> Problem:
-        below = ", ".join(str(file) for file, _ in self.parts[:-1])
-        return Problem(self.file, self.key, f"{text} (laid over {below})" if below else text)
+        first, *overlays = [file for file, _ in self.parts] or [self.file]
+        changed = f" (as changed by {', '.join(map(str, overlays))})" if overlays else ""
+        return Problem(first, self.key, text + changed)
 
 
 class Validator:

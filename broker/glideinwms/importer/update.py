@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from broker.config.errors import ConfigError
+from broker.config.errors import ConfigError, dotted
 from broker.config.files import Unsaved
 from broker.config.loader import Draft
 from broker.config.saving import save
@@ -68,7 +68,7 @@ def prepare(factory: Translation, main: Path, load: Callable[[Path, Unsaved], Dr
             break
         except ConfigError as error:
             faulty = {
-                str(problem.key[1]): str(problem._replace(file=Path(problem.file.name)))
+                str(problem.key[1]): f"{dotted(problem.key)}: {problem.text}"
                 for problem in reversed(error.problems)
                 if problem.key[:1] == ("entries",) and problem.key[1:]
             }
