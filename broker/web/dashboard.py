@@ -6,8 +6,9 @@ from pathlib import PurePath
 
 from aiohttp import web
 
-from broker.engine import Broker, errors
+from broker.engine import Broker, Role, errors
 from broker.model.limits import LIMITS
+from broker.model.pilots import Outcome, State
 
 # Trusted types make the browser refuse any text that a script would have it parse as markup.
 POLICY = (
@@ -23,7 +24,15 @@ _FILES = {
     for file in (resources.files("broker.web") / "static").iterdir()
     if (suffix := PurePath(file.name).suffix) in _TYPES
 }
-_FILES["limits.js"] = f"export const KEYS = {json.dumps(list(LIMITS))};\n".encode(), _TYPES[".js"]
+# What the forms offer, so that the page has no copy to keep in step.
+_CHOICES = {
+    "LIMITS": {key: kind.summary for key, kind in LIMITS.items()},
+    "STATES": list(State),
+    "OUTCOMES": list(Outcome),
+    "ROLES": list(Role),
+}
+_EXPORTS = "".join(f"export const {name} = {json.dumps(each)};\n" for name, each in _CHOICES.items())
+_FILES["choices.js"] = _EXPORTS.encode(), _TYPES[".js"]
 
 
 async def get_file(broker: Broker, file: str = "index.html") -> web.Response:

@@ -51,7 +51,11 @@ class Choice(Filter, DryRun):
     pass
 
 
-class Removal(Explained):
+class Previewed(Explained):
+    only: list[RowId] | None = Field(None, description="Leave all other pilots alone: a dry run's `ids`.")
+
+
+class Removal(Previewed):
     running: bool = Field(False, description="Also remove pilots that have started.")
     force: bool = Field(False, description="Drop pilots from the queue without waiting for the site.")
 
@@ -137,6 +141,7 @@ class Action(Reply):
     dry_run: bool
     matched: int
     chosen: list[PilotCount]
+    ids: list[int] = Field(description="Of the chosen.")
     errors: dict[str, str]
 
 
@@ -193,7 +198,7 @@ class PilotCommands(Commands):
 
     async def remove(self, caller: Caller, which: Choice, how: Removal) -> Action:
         """Remove the pilots that pass a filter. They count until their queue no longer lists them."""
-        engine, matched = self.engine, await self._live(which)
+        engine, matched = self.engine, await self._live(which, how.only)
         removable = partial(actions.removable, engine, running=how.running, force=how.force)
         chosen = [pilot async for pilot in cooperatively(matched) if removable([pilot])]
         reply = _action(which, matched, chosen)
@@ -204,9 +209,9 @@ class PilotCommands(Commands):
             await self._after_acting(chosen)
         return reply
 
-    async def release(self, caller: Caller, which: Choice, how: Explained) -> Release:
+    async def release(self, caller: Caller, which: Choice, how: Previewed) -> Release:
         """Release the held pilots that pass a filter, as far as closures and limits allow."""
-        matched = await self._live(which)
+        matched = await self._live(which, how.only)
         verdict = check_releases(self._ledger, matched)
         chosen = verdict.admitted
         reply = Release(**dict(_action(which, matched, chosen)), withheld=Counter(verdict.withheld.values()))
@@ -269,13 +274,15 @@ class PilotCommands(Commands):
             raise errors.NotFound(f"there is no pilot {pilot}")
         return _shown(caller, rows[0])
 
-    async def _live(self, which: Choice) -> list[records.Pilot]:
+    async def _live(self, which: Choice, only: list[int] | None) -> list[records.Pilot]:
         if not (which.selects or which.id or which.job or which.batch or which.client):
             raise errors.Invalid(
                 "say which pilots: give a scope (* is every entry), host, client, batch, job or id"
             )
         wanted = await self._filter(which)
         ids = await self.read(lambda db: queries.pilot_ids(db, wanted))
+        if only is not None:
+            ids = sorted(set(ids).intersection(only))
         return [pilot for number in ids if (pilot := self._ledger.pilots.by_id.get(number))]
 
 
@@ -297,11 +304,12 @@ def _work(pilot: records.Pilot, now: float) -> Work:
 def _action(which: Choice, matched: list[records.Pilot], chosen: list[records.Pilot]) -> Action:
     counts = Counter((pilot.place.entry, pilot.state) for pilot in chosen)
     rows = [PilotCount(entry=entry, state=state, count=n) for (entry, state), n in sorted(counts.items())]
-    return Action(dry_run=which.dry_run, matched=len(matched), chosen=rows, errors={})
+    ids = [pilot.id for pilot in chosen]
+    return Action(dry_run=which.dry_run, matched=len(matched), chosen=rows, ids=ids, errors={})
 
 
 def _audit_details(which: Choice, how: Body, chosen: list[records.Pilot]) -> dict[str, dict[str, object]]:
-    given = which.model_dump(mode="json", exclude_defaults=True) | dict(how)
+    given = which.model_dump(mode="json", exclude_defaults=True) | how.model_dump(exclude={"only"})
     counts = Counter(pilot.place.entry for pilot in chosen)
     return {scopes.entry(entry): {"pilots": count, **given} for entry, count in counts.items()}
 

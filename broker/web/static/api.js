@@ -1,12 +1,15 @@
 // Calls to the REST API. A token is kept for this tab alone, and never in a cookie or an address.
 
-const TOKEN = "pilot-broker token";
-const TIMEOUT = 15_000;
+import { redraw } from "./dom.js";
+import { queryOf } from "./router.js";
 
-export const token = {
-  get: () => sessionStorage.getItem(TOKEN),
-  keep: (secret) => sessionStorage.setItem(TOKEN, secret),
-  forget: () => sessionStorage.removeItem(TOKEN),
+const TOKEN = "pilot-broker token";
+const [READ_TIMEOUT, WRITE_TIMEOUT] = [15_000, 60_000];
+const KEPT = 30_000;
+
+export const session = {
+  caller: null, // The token's owner.
+  readOnly: "", // Why this daemon takes no change.
 };
 
 export class ApiError extends Error {
@@ -17,22 +20,64 @@ export class ApiError extends Error {
   }
 }
 
-export const pathOf = (scope) => scope.split("/").map(encodeURIComponent).join("/");
-
-export async function call(method, path, { query = {}, body, secret = token.get() } = {}) {
+// `route` is a method and a path, such as "GET /status".
+export async function call(route, query = {}, body = undefined, secret = sessionStorage.getItem(TOKEN)) {
+  const [method, path] = route.split(" ");
   const headers = {};
   if (secret) headers.Authorization = `Bearer ${secret}`;
   if (body) headers["Content-Type"] = "application/json";
-  const options = { method, headers, body: JSON.stringify(body), signal: AbortSignal.timeout(TIMEOUT) };
+  const signal = AbortSignal.timeout(method === "GET" ? READ_TIMEOUT : WRITE_TIMEOUT);
   let reply, answer;
   try {
-    reply = await fetch(`api/v1/${path}?${new URLSearchParams(query)}`, options);
+    reply = await fetch(`api/v1${path}?${queryOf(query)}`, { method, headers, signal, body: JSON.stringify(body) });
     answer = await reply.json();
   } catch {
     throw new ApiError(0, "the daemon does not answer");
   }
+  if (reply.status === 401 && secret) signOut();
   if (!reply.ok) throw new ApiError(reply.status, answer.detail);
   return answer;
 }
 
-export const get = (path, query) => call("GET", path, { query });
+// Without a secret, takes up the token that the tab had before it was reloaded.
+export async function signIn(secret = sessionStorage.getItem(TOKEN)) {
+  if (!secret || (session.caller && secret === sessionStorage.getItem(TOKEN))) return;
+  const caller = await call("GET /whoami", {}, undefined, secret);
+  if (caller.role) {
+    sessionStorage.setItem(TOKEN, secret);
+    session.caller = caller;
+    kept.clear();
+    return;
+  }
+  if (secret === sessionStorage.getItem(TOKEN)) signOut();
+  throw new ApiError(401, "the token is unknown, revoked or expired");
+}
+
+export function signOut() {
+  sessionStorage.removeItem(TOKEN);
+  session.caller = null;
+  kept.clear();
+}
+
+const kept = new Map();
+
+// For a reply that costs the daemon much, and that no view should wait for. Returns the latest `{ reply, error }`
+// at once, and redraws the page when there is a newer one.
+export function recent(route, query = {}, keep = KEPT) {
+  const key = `${route}?${queryOf(query)}`;
+  const slot = kept.get(key) ?? kept.set(key, { due: 0 }).get(key);
+  if (slot.due <= performance.now()) {
+    slot.due = Infinity;
+    call(route, query)
+      .then(
+        (reply) => Object.assign(slot, { reply, error: null, due: performance.now() + keep }),
+        (error) => Object.assign(slot, { error, due: error.refused ? Infinity : performance.now() + keep }),
+      )
+      .then(redraw);
+  }
+  return slot;
+}
+
+export function expireRecent() {
+  for (const slot of kept.values()) slot.due = 0;
+}

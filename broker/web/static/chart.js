@@ -1,7 +1,8 @@
 // An entry's counts over time. Positions are in percent, so that text keeps its size at any width.
 
-import { h, svg } from "./dom.js";
-import { COUNTS, capital, clock, day, moment, muted, number } from "./parts.js";
+import { h, redraw, svg } from "./dom.js";
+import { capital, clock, day, moment, number } from "./format.js";
+import { COUNTS, muted } from "./parts.js";
 
 const TICK_EVERY = { hour: 900, day: 6 * 3600, week: 86400 }; // Seconds.
 const MOVES = { ArrowLeft: -1, ArrowRight: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity };
@@ -23,8 +24,14 @@ const path = (values, top) =>
     })
     .join("");
 
-// `cursor` is the step that is read out, or null for the last; `point` is told where it moves.
-export function chart(samples, span, cursor, point) {
+let cursor = null; // The step that is read out, or null for the last.
+
+function point(step) {
+  cursor = step;
+  redraw();
+}
+
+export function chart(samples, span) {
   const last = samples.idle.length - 1;
   const at = Math.min(cursor ?? last, last);
   const start = Date.parse(samples.start) / 1000;
@@ -77,6 +84,7 @@ export function chart(samples, span, cursor, point) {
         onpointerleave: (event) => {
           if (event.pointerType === "mouse") point(null);
         },
+        onblur: () => (cursor = null),
         onkeydown: (event) => {
           if (!(event.key in MOVES)) return;
           event.preventDefault();

@@ -15,6 +15,8 @@ export const h = (tag, properties = {}, ...children) => fill(document.createElem
 export const svg = (tag, properties = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), properties, children);
 
+export const redraw = () => dispatchEvent(new Event("redraw"));
+
 // Keeps every node that it can, and with it focus, typed text, selection and scroll position.
 export function update(root, ...children) {
   const focused = document.activeElement;
@@ -43,6 +45,10 @@ function patch(old, fresh) {
   if (old instanceof Text) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return old;
+  }
+  // What a field holds is replaced only if the page now wants something else there, as after Back.
+  for (const name of ["value", "checked", "selected"]) {
+    if (old.getAttribute(name) !== fresh.getAttribute(name) && old[name] !== fresh[name]) old[name] = fresh[name];
   }
   for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   for (const name of fresh.getAttributeNames()) {

@@ -1,10 +1,9 @@
 // Efficiency, and waste by cause.
 
-import { get } from "./api.js";
 import { h, svg } from "./dom.js";
-import { card, day, note, number, plural, small } from "./parts.js";
+import { day, number, percent, plural } from "./format.js";
+import { card, note, small } from "./parts.js";
 
-const KEPT = 30000; // The daemon visits every running pilot for these figures, so they are asked for less often.
 const USES = {
   busy: "Busy",
   startup: "Start-up",
@@ -12,17 +11,6 @@ const USES = {
   draining: "Draining",
   failed: "Failed payloads",
 };
-
-export const percent = (share) => `${Math.round(100 * share)}%`;
-
-export function usageLoader(query) {
-  let usage;
-  let loaded = -Infinity;
-  return async () => {
-    if (performance.now() - loaded > KEPT) [usage, loaded] = [await get("usage", query), performance.now()];
-    return usage;
-  };
-}
 
 export function efficiency(usage) {
   const { efficiency, unmeasured_pilots: pilots, unmeasured_core_hours: hours } = usage;

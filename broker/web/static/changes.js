@@ -1,0 +1,86 @@
+// What actions on limits and on closures share: their target, and what a change does.
+
+import { h } from "./dom.js";
+import { moment, number, orNone, plural, sentence } from "./format.js";
+import { caution, note, signature } from "./parts.js";
+import { column, countColumn, table } from "./table.js";
+
+const NAMED_AT_MOST = 5;
+
+// A target is a selection as the API takes it.
+export const at = (scope) => ({ scope: [scope] });
+
+export function inWords({ scope = [], host = [], where = [] }) {
+  const scopes = scope.length > NAMED_AT_MOST ? plural(scope.length, "scope") : scope.join(", ");
+  const all = ["", "*"].includes(scopes) ? "every entry" : scopes;
+  return [all, host.length && `through ${host.join(" or ")}`, where.length && `with ${where.join(" and ")}`]
+    .filter(Boolean)
+    .join(" ");
+}
+
+// A change hits the same scopes and lifts the same as its preview did.
+export const gist = ({ scopes, lifted }) => [scopes, lifted];
+
+export const kindOf = ({ kind, drain_ahead, remove_running, retire, deadline }) =>
+  kind +
+  (drain_ahead ? ", drained ahead" : "") +
+  (remove_running ? ", running too" : "") +
+  (retire ? `, glideins retire${deadline ? ` before ${moment(deadline)}` : ""}` : "");
+
+const text = (title, cell) => column(title, cell, { style: "text" });
+
+const CHANGED = [
+  text("Scope", (each) => each.scope),
+  column("Limit", (each) => h("code", {}, each.key)),
+  column("Before", (each) => orNone(each.before), { style: "figure" }),
+  column("After", (each) => h("b", {}, orNone(each.after)), { style: "figure" }),
+];
+const CONTROLS = [
+  text("Scope", (each) => each.scope),
+  column(
+    "What",
+    (each) => (each.kind ? `${kindOf(each)}, from ${moment(each.start)}` : `${each.key} = ${orNone(each.value)}`),
+    { style: "text" },
+  ),
+  text("Set", signature),
+];
+const EFFECTS = [
+  text("Entry", (each) => each.entry),
+  column("Client", (each) => each.client),
+  countColumn("Now", (each) => each.before),
+  countColumn("Then", (each) => each.after),
+  text("Because", (each) => each.reason.text),
+];
+
+export const titled = (title, columns, rows) =>
+  rows.length > 0 &&
+  h("div", { class: "titled" }, h("h4", {}, `${title} (${number(rows.length)})`), table(columns, rows));
+
+export function showChange(reply, { stillClosed = false } = {}) {
+  const { dry_run, scopes, set, lifted, changed, effects, removes, retires, warnings } = reply;
+  const touched = new Set([...set, ...lifted].map((each) => each.scope)).size;
+  const where =
+    touched === scopes.length ? plural(touched, "scope") : `${number(touched)} of ${plural(scopes.length, "scope")}`;
+  return [
+    h("p", {}, touched ? `${dry_run ? "This would change" : "Changed"} ${where}.` : "There is nothing to change."),
+    removes > 0 && caution(`Pilots to be removed: ${number(removes)}.`),
+    retires > 0 && caution(`Glideins told to retire: ${number(retires)}.`),
+    warnings.map((each) => caution(sentence(each))),
+    titled("Limits", CHANGED, changed),
+    // An override that waits for its hours changes no limit yet.
+    titled(
+      "Set",
+      CONTROLS,
+      set.filter((each) => each.kind || each.every || !changed.length),
+    ),
+    titled("Lifted", CONTROLS, lifted),
+    stillClosed &&
+      titled(
+        "Still closed",
+        CONTROLS,
+        reply.closures.filter((each) => each.active),
+      ),
+    titled("Submissions of the next cycle", EFFECTS, effects),
+    dry_run && !effects.length && note("The next cycle would submit the same."),
+  ];
+}

@@ -1,0 +1,64 @@
+// What the history suggests setting, best first.
+
+import { pause } from "./act-closures.js";
+import { applyLimits } from "./act-limits.js";
+import { recent } from "./api.js";
+import { at } from "./changes.js";
+import { actionButton } from "./dialog.js";
+import { h } from "./dom.js";
+import { day, entryCount, sentence } from "./format.js";
+import { filter, filterBar, selectionFilters } from "./forms.js";
+import { card, copyButton, facts, headline, link, list, muted, note, scopeLink } from "./parts.js";
+import { SELECTION, query } from "./router.js";
+import { firstOf } from "./table.js";
+
+const READS = [...SELECTION, "within"];
+const KEPT = 300_000; // It reads days of history, which minutes do not change.
+const [FIRST, FIRST_IN_BRIEF] = [20, 3];
+
+const summary = (each) => h("div", {}, h("b", {}, scopeLink(each.scope)), ": ", each.summary);
+
+function inFull(each) {
+  const { scope, change, command } = each;
+  const apply = () => (change.action === "pause" ? pause(at(scope)) : applyLimits(at(scope), change));
+  const button = change && actionButton("Preview and apply", apply, { "aria-label": `Preview and apply at ${scope}` });
+  return h(
+    "li",
+    { class: "stack advice", "data-key": `${each.code} ${scope}` },
+    h("div", { class: "spread" }, summary(each), button),
+    facts({
+      Evidence: each.evidence,
+      Effect: each.effect,
+      Command: command && h("div", { class: "copyable" }, h("pre", {}, command), copyButton(command)),
+    }),
+  );
+}
+
+// For other views: the best few, if there is any.
+export function adviceCard(target) {
+  const advice = recent("GET /advice", target, KEPT).reply?.advice ?? [];
+  const rows = advice.slice(0, FIRST_IN_BRIEF).map((each) => h("li", {}, summary(each)));
+  return rows.length > 0 && card("Advice", link(`See all ${advice.length}`, "advice", target), list(rows));
+}
+
+export default {
+  title: "Advice",
+  reads: READS,
+  head: () => [headline("Advice"), filterBar(selectionFilters(), filter("History of the last", "within", "7d"))],
+  load: async () => ({}),
+  render() {
+    const { reply, error } = recent("GET /advice", query(READS), KEPT);
+    if (error) return h("p", { class: "notice error", role: "alert" }, sentence(error.message));
+    if (!reply) return note("Reading the history…");
+    const { since, judged, advice, too_little_history: unjudged } = reply;
+    const { shown, more } = firstOf(advice, "advice", FIRST);
+    return card(
+      "Best first",
+      muted(`${entryCount(judged)} judged, on the history since ${day(since)}`),
+      reply.note && h("p", {}, sentence(reply.note)),
+      unjudged.length > 0 &&
+        note("Too little history at ", link(entryCount(unjudged.length), "entries", { only: unjudged.join(",") }), "."),
+      advice.length ? [list(shown.map(inFull)), more] : judged > 0 && note("Nothing to change."),
+    );
+  },
+};
