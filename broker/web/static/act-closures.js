@@ -6,7 +6,7 @@ import { checkbox, everyField, input, lastsField, reasonField, select, timeField
 
 const RUNNING = {
   "": "Leave them",
-  retire: "Retire them: glideins finish their payloads, and start none",
+  retire: "Retire them: glideins finish their payloads and start none; at the deadline the rest are removed",
   running: "Remove them too, and held ones",
 };
 
@@ -22,7 +22,7 @@ const change = (target, title, action) => ({
 export const pause = (target) =>
   change(target, "Pause", {
     about: "Stops submission. Pilots stay in their queues.",
-    fields: () => [lastsField("good"), reasonField()],
+    fields: () => [lastsField(), reasonField()],
     eager: true,
     send: (values, { dry_run }) => call("POST /pause", { ...target, dry_run }, values),
   });
@@ -32,24 +32,15 @@ export const drain = (target) =>
     about: "Stops submission, and removes idle pilots for as long as it stands.",
     fields: (_, { started }) => [
       select("Running pilots", "started", RUNNING, { wide: true }),
-      lastsField("good"),
-      started === "retire" && [
-        input("Deadline after", "after", { placeholder: "no deadline", hint: "What still runs then is removed" }),
-        timeField("Or deadline at", "at"),
-      ],
+      lastsField(),
+      started === "retire" && input("Deadline", "deadline", { placeholder: "none", hint: "6h or 2031-03-01 08:00" }),
       reasonField(),
     ],
     danger: true,
     eager: true,
-    send({ started, after, at, ttl, reason }, { dry_run }) {
-      if (after && at) throw new Error("give the deadline as a duration or as a time, not both");
-      const body = {
-        running: started === "running",
-        retire: started === "retire",
-        deadline: after ?? timeOf(at),
-        ttl,
-        reason,
-      };
+    send({ started, deadline, ...terms }, { dry_run }) {
+      const body = { running: started === "running", retire: started === "retire", ...terms };
+      body.deadline = /^\+|^\d{4}-/.test(deadline) ? timeOf(deadline) : deadline;
       return call("POST /drain", { ...target, dry_run }, body);
     },
   });
@@ -67,8 +58,8 @@ export const downtime = (target) =>
   change(target, "Schedule a downtime", {
     about: "Stops submission between two times, or at the same hours again and again. It removes no pilot.",
     fields: () => [
-      timeField("Start", "start", "Empty: now"),
-      timeField("End", "until", "Empty: no end"),
+      timeField("Start", "start", "now"),
+      timeField("End", "until", "never"),
       input("Or length", "ttl", { hint: "30m, 2h, 1d" }),
       everyField(),
       checkbox("Drain ahead: send no pilot that would run into it, and retire glideins", "drain_ahead"),
@@ -81,14 +72,14 @@ export const downtime = (target) =>
     },
   });
 
-export const cancelDowntimes = (target, start) =>
-  change(target, start ? "Cancel one downtime" : "Cancel all downtimes", {
+export const cancelDowntimes = (target, one) =>
+  change(target, one ? "Cancel one downtime" : "Cancel all downtimes", {
     about: "A downtime that the configuration gives ends only by an edit.",
     fields: reasonField,
-    verb: start ? "Lift it" : "Lift them",
+    verb: one ? "Lift it" : "Lift them",
     eager: true,
-    send: (values, { dry_run }) => call("DELETE /downtime", { ...target, ...values, start, dry_run }),
+    send: (values, { dry_run }) => call("DELETE /downtime", { ...target, ...values, ...one, dry_run }),
   });
 
-export const lift = ({ kind, scope, start }) =>
-  kind === "downtime" ? cancelDowntimes(at(scope), start) : resume(at(scope));
+export const lift = ({ kind, scope, start, every }) =>
+  kind === "downtime" ? cancelDowntimes(at(scope), { start, every: every ?? "none" }) : resume(at(scope));

@@ -3,10 +3,9 @@
 import { call } from "./api.js";
 import { gist, inWords, showChange } from "./changes.js";
 import { LIMITS } from "./choices.js";
-import { h } from "./dom.js";
 import { orNone } from "./format.js";
-import { everyField, input, lastsField, optionsOf, reasonField, select } from "./forms.js";
-import { copyButton, note, output } from "./parts.js";
+import { checkbox, everyField, input, lastsField, optionsOf, reasonField, select, timeField, timeOf } from "./forms.js";
+import { copyable, note } from "./parts.js";
 
 const KEYS = [...Object.keys(LIMITS), "budget"];
 const BOUNDS = { "": "Raise or lower", at_least: "Only raise: at least", at_most: "Only lower: at most" };
@@ -41,13 +40,14 @@ export function setLimits(target, focused) {
       return [
         KEYS.filter((key) => budget || key !== "budget").map((key) => limitField(seen, key)),
         select("Direction", "bound", BOUNDS),
-        lastsField("good"),
+        lastsField(),
+        timeField("Or until", "until"),
         everyField(),
         reasonField(),
       ];
     },
     verb: "Set limits",
-    send({ bound, ttl, every, reason, ...typed }, { dry_run, seen, preview }) {
+    send({ bound, ttl, until, every, reason, ...typed }, { dry_run, seen, preview }) {
       const keys = Object.keys(typed);
       if (!keys.length) throw new Error("give at least one limit");
       const limits = Object.fromEntries(keys.map((key) => [key, valueOf(typed[key])]));
@@ -55,7 +55,7 @@ export function setLimits(target, focused) {
       const seenAt = (scope) =>
         Object.fromEntries(keys.map((key) => [key, seen.get(`${scope} ${key}`)?.limit ?? null]));
       const expected = optionsOf(preview?.scopes ?? (one ? [one] : []), seenAt);
-      const body = { ...limits, ...(bound && { [bound]: true }), ttl, every, reason, expected };
+      const body = { ...limits, ...(bound && { [bound]: true }), ttl, until: timeOf(until), every, reason, expected };
       return call("PATCH /limits", { ...target, dry_run }, body);
     },
     gist,
@@ -67,7 +67,7 @@ export function setLimits(target, focused) {
 export const applyLimits = (target, { limits, expected }) => ({
   title: "Set limits as advised",
   on: inWords(target),
-  fields: () => [lastsField("good"), reasonField()],
+  fields: () => [lastsField(), reasonField()],
   verb: "Set limits",
   eager: true,
   send: (values, { dry_run }) => call("PATCH /limits", { ...target, dry_run }, { ...limits, expected, ...values }),
@@ -75,11 +75,16 @@ export const applyLimits = (target, { limits, expected }) => ({
   show: showChange,
 });
 
-export const resetLimits = (target, key) => ({
+export const resetLimits = (target, { key, every } = {}) => ({
   title: "Reset limits",
   on: inWords(target),
   about: "Lifts overrides, so that the configured values bind again.",
-  fields: () => [select("Limit", "key", { "": "All", ...optionsOf(KEYS) }, { value: key }), reasonField()],
+  fields: () => [
+    select("Limit", "key", { "": "All", ...optionsOf(KEYS) }, { value: key }),
+    input("Only every", "every", { value: every, placeholder: "any", hint: "none: what does not recur" }),
+    checkbox("Only overrides that the configuration now repeats", "redundant"),
+    reasonField(),
+  ],
   verb: "Reset",
   eager: true,
   send(values, { dry_run, preview }) {
@@ -98,6 +103,5 @@ export const exportLimits = (target) => ({
   about: "The standing overrides, as TOML for an overlay of the configuration.",
   anyone: true,
   prepare: () => call("GET /limits/export", target),
-  fields: ({ toml }) =>
-    h("div", { class: "wide copyable" }, toml ? [output("TOML", toml), copyButton(toml)] : note("There is none.")),
+  fields: ({ toml }) => (toml ? copyable("TOML", toml) : note("There is none.")),
 });

@@ -34,7 +34,8 @@ function onPilots(route, filter, verb, spared, action) {
     const flags = Object.fromEntries(Object.keys(switches).map((name) => [name, true]));
     return call(route, { ...filter, dry_run }, { ...flags, reason, only: preview?.ids });
   };
-  const on = [...queryOf(filter)].map((pair) => pair.join("=")).join("  ");
+  const terms = [...queryOf(filter)].map((pair) => pair.join("=")).filter((each) => each !== "scope=*");
+  const on = terms.join(", ") || "at every entry";
   return { title: `${verb} pilots`, on, verb, eager: true, gist: () => null, send, show, ...action };
 }
 

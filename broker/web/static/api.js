@@ -34,23 +34,26 @@ export async function call(route, query = {}, body = undefined, secret = session
   } catch {
     throw new ApiError(0, "the daemon does not answer");
   }
-  if (reply.status === 401 && secret) signOut();
+
   if (!reply.ok) throw new ApiError(reply.status, answer.detail);
   return answer;
 }
 
-// Without a secret, takes up the token that the tab had before it was reloaded.
-export async function signIn(secret = sessionStorage.getItem(TOKEN)) {
-  if (!secret || (session.caller && secret === sessionStorage.getItem(TOKEN))) return;
+export async function signIn(secret) {
   const caller = await call("GET /whoami", {}, undefined, secret);
-  if (caller.role) {
-    sessionStorage.setItem(TOKEN, secret);
-    session.caller = caller;
-    kept.clear();
-    return;
-  }
-  if (secret === sessionStorage.getItem(TOKEN)) signOut();
-  throw new ApiError(401, "the token is unknown, revoked or expired");
+  if (!caller.role) throw new ApiError(401, "the token is unknown, revoked or expired");
+  sessionStorage.setItem(TOKEN, secret);
+  session.caller = caller;
+  kept.clear();
+}
+
+// Takes up the tab's token after a reload, and drops one that has been revoked or has expired.
+export async function checkToken() {
+  const secret = sessionStorage.getItem(TOKEN);
+  const caller = secret && (await call("GET /whoami"));
+  if (!secret || secret !== sessionStorage.getItem(TOKEN)) return;
+  if (caller.role) session.caller = caller;
+  else signOut();
 }
 
 export function signOut() {

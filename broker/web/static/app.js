@@ -6,7 +6,7 @@
 //   private  It is never shown without a token.
 //   caption  (data) gives the tab's title.
 
-import { ApiError, recent, session, signIn, signOut } from "./api.js";
+import { ApiError, checkToken, recent, session, signOut } from "./api.js";
 import { askForToken, dialogIsOpen } from "./dialog.js";
 import { h, update } from "./dom.js";
 import { clock, sentence } from "./format.js";
@@ -60,7 +60,7 @@ async function navigate() {
 }
 
 async function load({ view, name }) {
-  await signIn().catch(() => {}); // Without a valid token, the page goes on without one.
+  await checkToken();
   if (view.private && !session.caller) throw new ApiError(401, "this is shown only to a token");
   return view.load(name);
 }

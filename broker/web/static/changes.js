@@ -34,16 +34,11 @@ const CHANGED = [
   column("Limit", (each) => h("code", {}, each.key)),
   column("Before", (each) => orNone(each.before), { style: "figure" }),
   column("After", (each) => h("b", {}, orNone(each.after)), { style: "figure" }),
+  column("", (each) => each.in_force !== each.after && `but for now ${orNone(each.in_force)} binds`),
 ];
-const CONTROLS = [
-  text("Scope", (each) => each.scope),
-  column(
-    "What",
-    (each) => (each.kind ? `${kindOf(each)}, from ${moment(each.start)}` : `${each.key} = ${orNone(each.value)}`),
-    { style: "text" },
-  ),
-  text("Set", signature),
-];
+const what = (each) =>
+  each.key ? `${each.key} = ${orNone(each.value)}` : [kindOf(each), !each.active && `, from ${moment(each.start)}`];
+const CONTROLS = [text("Scope", (each) => each.scope), text("What", what), text("Set", signature)];
 const EFFECTS = [
   text("Entry", (each) => each.entry),
   column("Client", (each) => each.client),
@@ -57,22 +52,27 @@ export const titled = (title, columns, rows) =>
   h("div", { class: "titled" }, h("h4", {}, `${title} (${number(rows.length)})`), table(columns, rows));
 
 export function showChange(reply, { stillClosed = false } = {}) {
-  const { dry_run, scopes, set, lifted, changed, effects, removes, retires, warnings } = reply;
+  const { dry_run, scopes, set, lifted, replaced, changed, effects, removes, retires, warnings } = reply;
   const touched = new Set([...set, ...lifted].map((each) => each.scope)).size;
   const where =
     touched === scopes.length ? plural(touched, "scope") : `${number(touched)} of ${plural(scopes.length, "scope")}`;
+  const terms = set[0]?.key ? `, with overrides ${signature(set[0])}` : ""; // The overrides of one change share them.
   return [
-    h("p", {}, touched ? `${dry_run ? "This would change" : "Changed"} ${where}.` : "There is nothing to change."),
+    h(
+      "p",
+      {},
+      touched ? `${dry_run ? "This would change" : "Changed"} ${where}${terms}.` : "There is nothing to change.",
+    ),
     removes > 0 && caution(`Pilots to be removed: ${number(removes)}.`),
     retires > 0 && caution(`Glideins told to retire: ${number(retires)}.`),
     warnings.map((each) => caution(sentence(each))),
     titled("Limits", CHANGED, changed),
-    // An override that waits for its hours changes no limit yet.
     titled(
       "Set",
       CONTROLS,
-      set.filter((each) => each.kind || each.every || !changed.length),
+      set.filter((each) => each.kind),
     ),
+    titled("Replaced", CONTROLS, replaced),
     titled("Lifted", CONTROLS, lifted),
     stillClosed &&
       titled(

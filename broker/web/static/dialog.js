@@ -81,7 +81,17 @@ class Dialog {
     element.showModal();
     await this.attempt(async () => (this.seen = await this.action.prepare?.()));
     this.focus("[autofocus]", "input, select", "h2");
-    if (this.action.eager && !this.needsToken) await this.attempt(() => this.look());
+    if (this.action.eager && !this.needsToken && current === this) {
+      this.read();
+      await this.attempt(() => this.look());
+    }
+  }
+
+  // Returns the token, which is kept apart so that no action sends it on.
+  read() {
+    const { token, ...values } = valuesOf(element.querySelector("form"));
+    this.values = values;
+    return token;
   }
 
   async attempt(work) {
@@ -102,14 +112,14 @@ class Dialog {
 
   async submit(step) {
     if (this.busy || !element.querySelector("form").reportValidity()) return;
-    const { token, ...values } = valuesOf(element.querySelector("form"));
-    this.values = values;
+    const token = this.read();
     await this.attempt(async () => {
       if (token) await signIn(token);
       await step();
     });
-    if (this.result && !this.action.show) element.close();
+    if (this.result && !this.action.show && current === this) element.close();
     this.focus("[role=alert]", ".outcome");
+    if (this.result || this.error?.status === 409) expireRecent();
     dispatchEvent(new Event("refresh"));
   }
 
@@ -123,6 +133,7 @@ class Dialog {
     const { action, values, seen, preview } = this;
     if (action.gist) {
       const now = await action.send(values, { dry_run: true, seen, preview });
+      if (values !== this.values) return; // Edited meanwhile.
       this.moved = JSON.stringify(action.gist(now)) !== JSON.stringify(action.gist(preview));
       if (this.moved) return void (this.preview = now);
     }
@@ -130,13 +141,12 @@ class Dialog {
       if (error.status === 0) error.message += ", so look whether the change was made before you repeat it";
       throw error;
     });
-    expireRecent();
   }
 
   edited({ target }) {
     if (["reason", "token"].includes(target.name)) return;
-    const { token, ...values } = valuesOf(target.form);
-    [this.values, this.preview] = [values, null];
+    this.read();
+    this.preview = null;
     this.draw();
   }
 
@@ -215,7 +225,7 @@ class Dialog {
     const style = action.danger ? "danger" : "primary";
     if (done || (action.prepare && !this.seen)) return buttons(close);
     if (!action.gist) return buttons(h("button", { class: style }, action.verb), close);
-    // Enter in a field only ever previews.
+    // Enter in a field only ever previews. This button appears beside the others, so a double click misses it.
     const confirm = {
       type: "button",
       "data-key": "confirm",

@@ -1,5 +1,6 @@
 // The table of entries, for all of them, a selection, or one client.
 
+import { inWords } from "./changes.js";
 import { h } from "./dom.js";
 import { capital, entryCount, named, number, percent } from "./format.js";
 import { checkbox } from "./forms.js";
@@ -13,8 +14,11 @@ const WORDS = { backend: "back end", backoff: "back-off", stall: "stalled" };
 
 // How urgent it is, its colour, its word, and why.
 function stateOf(entry, problem) {
-  if (problem)
-    return [problem.level === "error" ? 6 : 5, problem.level, WORDS[problem.code] ?? problem.code, problem.text];
+  if (problem && (entry.enabled || entry.total)) {
+    // The rarer cause comes first, so that a hundred entries with one fault do not bury it.
+    const urgency = (problem.level === "error" ? 7 : 5) + 1 / problem.entries.length;
+    return [urgency, problem.level, WORDS[problem.code] ?? problem.code, problem.text];
+  }
   if (!entry.enabled) return [0, "plain", entry.in_file ? "disabled" : "not in the file"];
   if (entry.closed) return [4, "note", entry.closed.code, entry.closed.text];
   if (entry.held_back) return [3, "unmet", entry.held_back.code, entry.held_back.text];
@@ -110,14 +114,20 @@ function tickColumn(ticked) {
   return column("", box, { style: "tick" });
 }
 
+// Where the status is of some clients alone, so is a change.
+function narrowed(target, names, clients) {
+  const scopesAt = (name) => (clients.length ? clients.map((each) => `entries/${name}/clients/${each}`) : name);
+  return { ...target, scope: names.flatMap(scopesAt) };
+}
+
 // With a `target`, the table has buttons. They act on the ticked rows; without any, on the rows that a search leaves;
-// and otherwise on the target. `targetOf` makes a target of entries' names.
-export function entryCard(status, { usage, first, target, targetOf }) {
+// and otherwise on the target.
+export function entryCard(status, { usage, first, target }) {
   const rows = searched(rowsOf(status, usage), textOf);
   const all = Object.keys(status.entries).length;
   const ticked = params("tick").filter((name) => name in status.entries);
   const names = ticked.length ? ticked : rows.length < all && rows.map((row) => row.name);
-  const acted = names ? targetOf?.(names) : target;
+  const acted = names ? narrowed(target, names, status.only_clients) : target;
   const parts = param("parts");
   const toolbar =
     target &&
@@ -125,7 +135,15 @@ export function entryCard(status, { usage, first, target, targetOf }) {
     h(
       "div",
       { class: "toolbar", role: "group", "aria-label": "Change these entries" },
-      h("b", {}, ticked.length ? `${number(ticked.length)} ticked` : `All ${number(rows.length)} listed`),
+      h(
+        "b",
+        {},
+        ticked.length
+          ? `${number(ticked.length)} ticked`
+          : names
+            ? `The ${number(names.length)} found`
+            : capital(inWords(target)),
+      ),
       ticked.length > 0 && h("a", { href: here({ tick: "" }) }, "Untick"),
       scopeButtons(acted, h("a", { class: "button", href: href("why", acted) }, "Why?")),
     );
@@ -142,7 +160,7 @@ export function entryCard(status, { usage, first, target, targetOf }) {
       searchBox("Search entries"),
     ],
     toolbar,
-    table([target && tickColumn(ticked), ...COLUMNS, usage !== null && EFFICIENCY].filter(Boolean), rows, {
+    table([target && tickColumn(ticked), ...COLUMNS, !status.only_clients.length && EFFICIENCY].filter(Boolean), rows, {
       id: "entries",
       key: (row) => row.name,
       order: "State",

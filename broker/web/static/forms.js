@@ -29,10 +29,23 @@ export const optionsOf = (values, text = String) => Object.fromEntries(values.ma
 
 export const reasonField = () =>
   input("Reason", "reason", { maxlength: 500, wide: true, placeholder: "for the audit" });
-export const lastsField = (placeholder) => input("For", "ttl", { placeholder, hint: "30m, 2h, 1d" });
+export const lastsField = (placeholder = "until lifted") => input("Lasts", "ttl", { placeholder, hint: "30m, 2h, 1d" });
 export const everyField = () => input("Every", "every", { placeholder: "no repeat", hint: "Mon-Fri 18:00-08:00" });
-export const timeField = (label, name, hint) => input(`${label} (UTC)`, name, { type: "datetime-local", hint });
-export const timeOf = (value) => value && new Date(`${value}Z`).toISOString();
+export const timeField = (label, name, placeholder) =>
+  input(label, name, { placeholder, hint: "2031-03-01 08:00 or +2h" });
+
+const SECONDS_IN = { m: 60, h: 3600, d: 86400, w: 604800 };
+
+// The API takes only a full time with its zone. Here that is UTC, unless the text has an offset.
+export function timeOf(text) {
+  if (!text) return undefined;
+  const [, count, unit] = text.toLowerCase().match(/^\+ *(\d{1,5}) *([mhdw])$/) ?? [];
+  if (unit) return new Date(Date.now() + 1000 * count * SECONDS_IN[unit]).toISOString();
+  const [, day, hour = "0", rest = ":00", zone = "Z"] =
+    text.match(/^(\d{4}-\d\d-\d\d)(?:[ T]+(\d\d?)(:\d\d(?::\d\d)?))? *(?:UTC|Z|([+-]\d\d:?\d\d))?$/i) ?? [];
+  if (!day) throw new Error(`${text} is not a time: write 2031-03-01 08:00 (in UTC), 2031-03-01 09:00+01:00, or +2h`);
+  return `${day}T${hour.padStart(2, "0")}${rest}${zone}`;
+}
 
 export const tokenField = (hint) =>
   input("Token", "token", { type: "password", required: true, pattern: " *[!-~]+ *", wide: true, hint });

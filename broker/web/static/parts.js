@@ -29,7 +29,6 @@ export const caution = (...text) => h("p", { class: "notice warning" }, text);
 export const list = (...rows) => h("ul", { class: "rows" }, rows);
 export const buttons = (...all) => h("div", { class: "buttons" }, all);
 export const columns = (wide, narrow) => h("div", { class: "columns" }, h("div", {}, wide), h("div", {}, narrow));
-export const output = (label, text) => h("pre", { tabindex: 0, role: "group", "aria-label": label }, text);
 
 export const headline = (title, ...tools) => h("div", { class: "headline" }, h("h1", { tabindex: -1 }, title), tools);
 
@@ -57,19 +56,14 @@ export const choice = (label, name, values) =>
 
 export const chosen = (name, values) => values.find((value) => value === param(name)) ?? values[0];
 
-export const copyButton = (text) =>
-  h(
-    "button",
-    {
-      type: "button",
-      class: "copy",
-      onclick: async ({ target }) => {
-        await navigator.clipboard.writeText(text);
-        target.textContent = "Copied";
-      },
-    },
-    "Copy",
-  );
+export function copyable(label, text) {
+  const copy = async ({ target }) => {
+    await navigator.clipboard.writeText(text);
+    target.textContent = "Copied";
+  };
+  const button = h("button", { type: "button", "aria-label": `Copy the ${label}`, onclick: copy }, "Copy");
+  return h("div", { class: "copyable wide" }, h("pre", {}, text), button);
+}
 
 export const tiles = (counts) =>
   h(
@@ -96,8 +90,12 @@ export function meter(used, limit) {
   );
 }
 
-export const signature = ({ who, every, until, reason }) =>
-  `by ${who}${every ? `, every ${every}` : ""}${until ? ` until ${moment(until)}` : ""}${reason ? `: ${reason}` : ""}`;
+// A closure that recurs has the `until` of one occurrence.
+export function signature({ who, every, until, series_until, reason }) {
+  const end = (time) => (time ? ` until ${moment(time)}` : "");
+  const terms = end(until) + (every ? `, every ${every}${end(series_until)}` : "");
+  return `by ${who}${terms}${reason ? `: ${reason}` : ""}`;
+}
 
 export function origin(limit) {
   if (!limit.override) return muted(limit.origin);

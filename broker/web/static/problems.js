@@ -5,13 +5,15 @@ import { entryCount, plural } from "./format.js";
 import { badge, card, entryLink, joined, link, list, scopeLink } from "./parts.js";
 import { firstOf } from "./table.js";
 
-const FIRST_PROBLEMS = 8;
+const FIRST_PROBLEMS = 10;
 const NAMED_AT_MOST = 2;
-const NOUNS = { unmet: "unmet request" };
 
 export function verdict(problems) {
   const levels = [...Map.groupBy(problems, (each) => each.level)];
-  return levels.map(([level, all]) => plural(all.length, NOUNS[level] ?? level)).join(", ") || "Nothing is wrong";
+  return (
+    levels.map(([level, all]) => plural(all.length, level, level === "unmet" ? level : undefined)).join(", ") ||
+    "Nothing is wrong"
+  );
 }
 
 function row({ level, code, where, text, entries }) {
@@ -23,7 +25,12 @@ function row({ level, code, where, text, entries }) {
     "li",
     { "data-key": `${code} ${where}` },
     badge(level, level),
-    h("div", { class: "clamped", title: text }, h("b", {}, label), ": ", text),
+    h(
+      "div",
+      { class: "clamped", title: text },
+      h("b", {}, label),
+      text.startsWith(`${where} `) ? text.slice(where.length) : `: ${text}`,
+    ),
     !said && h("span", { class: "hit small" }, entries.length > NAMED_AT_MOST ? all : joined(entries.map(entryLink))),
   );
 }

@@ -40,7 +40,11 @@ const CLOSURES = [
 ];
 
 export const closureTable = (closures, empty) =>
-  table(CLOSURES, closures, { id: "closures", key: (each) => `${each.scope} ${each.kind} ${each.start}`, empty });
+  table(CLOSURES, closures, {
+    id: "closures",
+    key: (each) => `${each.scope} ${each.kind} ${each.start} ${each.every}`,
+    empty,
+  });
 
 const OVERRIDES = [
   SCOPE,
@@ -48,7 +52,9 @@ const OVERRIDES = [
   column("Value", (each) => orNone(each.value), { sort: (each) => each.value ?? Number.MAX_VALUE, style: "figure" }),
   SET,
   column("At", (each) => moment(each.at), { sort: (each) => Date.parse(each.at), style: "short roomy" }),
-  buttonColumn(({ scope, key }) => rowButton("Reset", `${key} of ${scope}`, () => resetLimits(at(scope), key))),
+  buttonColumn(({ scope, key, every }) =>
+    rowButton("Reset", `${key} of ${scope}`, () => resetLimits(at(scope), { key, every: every ?? "none" })),
+  ),
 ];
 
 export const overrideTable = (overrides, empty) =>
@@ -59,6 +65,11 @@ export const overrideTable = (overrides, empty) =>
     empty,
   });
 
+const schedule = ({ recurring, next }) => [
+  recurring.map((each) => h("div", {}, `${orNone(each.value)} ${signature(each)}`)),
+  next && h("div", { class: "muted" }, `Becomes ${orNone(next.limit)} at ${moment(next.at)}`),
+];
+
 const fullness = ({ used, limit }) => (limit === null ? -1 : used >= limit ? 1 : used / limit);
 const LIMITS = [
   SCOPE,
@@ -68,7 +79,7 @@ const LIMITS = [
     sort: (each) => each.used ?? 0,
     style: "figure",
   }),
-  column("Origin", origin, { sort: (each) => each.origin, style: "text small" }),
+  column("Origin", (each) => [origin(each), schedule(each)], { sort: (each) => each.origin, style: "text small" }),
   buttonColumn(
     ({ scope, key, derived }) => !derived && rowButton("Edit", `${key} of ${scope}`, () => setLimits(at(scope), key)),
   ),

@@ -8,7 +8,7 @@ import { actionButton } from "./dialog.js";
 import { h } from "./dom.js";
 import { day, entryCount, sentence } from "./format.js";
 import { filter, filterBar, selectionFilters } from "./forms.js";
-import { card, copyButton, facts, headline, link, list, muted, note, scopeLink } from "./parts.js";
+import { card, copyable, facts, headline, link, list, muted, note, scopeLink } from "./parts.js";
 import { SELECTION, query } from "./router.js";
 import { firstOf } from "./table.js";
 
@@ -19,7 +19,7 @@ const [FIRST, FIRST_IN_BRIEF] = [20, 3];
 const summary = (each) => h("div", {}, h("b", {}, scopeLink(each.scope)), ": ", each.summary);
 
 function inFull(each) {
-  const { scope, change, command } = each;
+  const { scope, change } = each;
   const apply = () => (change.action === "pause" ? pause(at(scope)) : applyLimits(at(scope), change));
   const button = change && actionButton("Preview and apply", apply, { "aria-label": `Preview and apply at ${scope}` });
   return h(
@@ -29,7 +29,8 @@ function inFull(each) {
     facts({
       Evidence: each.evidence,
       Effect: each.effect,
-      Command: command && h("div", { class: "copyable" }, h("pre", {}, command), copyButton(command)),
+      Command: copyable("command", each.command),
+      "In an overlay": copyable("setting", each.setting),
     }),
   );
 }
@@ -55,10 +56,10 @@ export default {
     return card(
       "Best first",
       muted(`${entryCount(judged)} judged, on the history since ${day(since)}`),
-      reply.note && h("p", {}, sentence(reply.note)),
-      unjudged.length > 0 &&
-        note("Too little history at ", link(entryCount(unjudged.length), "entries", { only: unjudged.join(",") }), "."),
-      advice.length ? [list(shown.map(inFull)), more] : judged > 0 && note("Nothing to change."),
+      reply.note && h("p", {}, reply.note, " ", link("List them", "entries", { only: unjudged.join(",") })),
+      advice.length
+        ? [list(shown.map(inFull)), more]
+        : judged > 0 && note("There is nothing to change at the entries that were judged."),
     );
   },
 };

@@ -12,8 +12,18 @@ const READS = ["target", "who", "within", "refused", ...PAGING];
 
 // A limit of null was lifted; any other empty value was not given.
 const given = ([key, value]) => value || value === 0 || key.startsWith("max_") || key === "budget";
-const spelt = (value) => (value === null ? "none" : typeof value === "string" ? value : JSON.stringify(value));
-const pair = ([key, value]) => [muted(`${key} `), spelt(value)];
+const pairs = (values) =>
+  joined(
+    values.map(([key, value]) => [muted(`${key} `), spelt(value)]),
+    " · ",
+  );
+
+function spelt(value) {
+  if (value === null) return "none";
+  if (Array.isArray(value)) return joined(value.map(spelt));
+  if (typeof value === "object") return ["(", pairs(Object.entries(value)), ")"];
+  return String(value).replace(/^([\d-]{10})T([\d:]{8})\.\d+Z$/, "$1 $2");
+}
 
 const COLUMNS = [
   column("Time (UTC)", (each) => stamp(each.at), { style: "date" }),
@@ -22,11 +32,9 @@ const COLUMNS = [
     style: "date",
   }),
   column("Target", (each) => scopeLink(each.target), { style: "name" }),
-  column(
-    "Detail",
-    (each) => h("div", { class: "capped" }, joined(Object.entries(each.detail).filter(given).map(pair), " · ")),
-    { style: "text" },
-  ),
+  column("Detail", (each) => h("div", { class: "capped" }, pairs(Object.entries(each.detail).filter(given))), {
+    style: "text",
+  }),
 ];
 
 export default {

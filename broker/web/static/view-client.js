@@ -41,11 +41,7 @@ export default {
       limits.length > 0 && card("Limits", null, limitTable(limits)),
       closures.length > 0 && card("Closures", null, closureTable(closures)),
       budgets(status.budgets.filter(own)),
-      entryCard(status, {
-        usage: null, // It is known only for whole entries.
-        target: at(`entries/*/${scope}`),
-        targetOf: (names) => ({ scope: names.map((entry) => `entries/${entry}/${scope}`) }),
-      }),
+      entryCard(status, { target: at(`entries/*/${scope}`) }),
     ];
   },
 };

@@ -14,10 +14,6 @@ export default {
   load: async () => ({ status: await call("GET /status", selection()) }),
   render: ({ status }) => [
     selects() && [problemCard(status.problems), tiles(status.summary)],
-    entryCard(status, {
-      usage: recent("GET /usage").reply,
-      target: selectionOrAll(),
-      targetOf: (scope) => ({ ...selection(), scope }),
-    }),
+    entryCard(status, { usage: recent("GET /usage").reply, target: selectionOrAll() }),
   ],
 };

@@ -8,7 +8,7 @@ import { actionButton } from "./dialog.js";
 import { h } from "./dom.js";
 import { COUNT_COLUMNS, partState, partsOf } from "./entries.js";
 import { optionsOf, select } from "./forms.js";
-import { badge, card, choice, chosen, clientLink, columns, headline, link, muted, tiles } from "./parts.js";
+import { badge, card, choice, chosen, clientLink, columns, headline, link, tiles } from "./parts.js";
 import { reasonList } from "./problems.js";
 import { set } from "./router.js";
 import { budgets, closureTable, limitTable, scopeButtons } from "./scopes.js";
@@ -22,10 +22,9 @@ const LATEST = 10;
 const SPANS = ["hour", "day", "week"];
 const FILTERS = { live: {}, held: { state: "held" }, ended: { show: "ended" } };
 const PARTS = [
-  column("Part", ({ part, name }) => [muted(`${part} `), part === "Client" ? clientLink(name) : name], {
-    style: "name",
+  column("Part", (each) => [each.part === "Client" ? clientLink(each.name) : each.name, " ", partState(each)], {
+    style: "part-name",
   }),
-  column("State", partState),
   ...COUNT_COLUMNS,
 ];
 
@@ -64,9 +63,13 @@ export default {
           card("Reasons", null, reasonList(findings)),
           entry.closures.length > 0 && card("Closures", null, closureTable(entry.closures)),
           card("Pilots over time", choice("Span", "span", SPANS), chart(samples, span)),
-          card("Sub-entries and clients", null, table(PARTS, partsOf(entry))),
         ],
-        [adviceCard(at(own)), usage && efficiency(usage), budgets(entry.budgets)],
+        [
+          adviceCard(at(own)),
+          card("Sub-entries and clients", null, table(PARTS, partsOf(entry))),
+          usage && efficiency(usage),
+          budgets(entry.budgets),
+        ],
       ),
       card("Limits", null, limitTable(limits, "No limit binds it.")),
       requestCard(entry.requests, { entry: name }),

@@ -5,7 +5,7 @@ import { call, expireRecent, recent, session } from "./api.js";
 import { actionButton, askForToken } from "./dialog.js";
 import { h } from "./dom.js";
 import { number, sentence, spaced, stamp } from "./format.js";
-import { buttons, card, clientLink, entryLink, facts, headline, link, note, output } from "./parts.js";
+import { buttons, card, clientLink, entryLink, facts, headline, link, note } from "./parts.js";
 import { param, set } from "./router.js";
 import { column, table } from "./table.js";
 import { achieved, pilotState } from "./view-pilots.js";
@@ -77,7 +77,8 @@ function outputCard(id) {
   if (!asked) return card("Output", button);
   const { reply, error } = recent(`GET /pilots/${id}/logs`, {}, Infinity);
   if (error || !reply) return card("Output", button, note(error ? sentence(error.message) : "Reading…"));
-  const stream = (title, text) => text && [h("h3", {}, title), output(title, text)];
+  const stream = (title, text) =>
+    text && [h("h3", {}, title), h("pre", { tabindex: 0, role: "group", "aria-label": title }, text)];
   const none = !reply.stdout && !reply.stderr && note("There is no output. It may come back only when the pilot ends.");
   return card("Output", button, stream("Standard output", reply.stdout), stream("Standard error", reply.stderr), none);
 }

@@ -6,7 +6,7 @@ import { actionButton, rowButton } from "./dialog.js";
 import { h } from "./dom.js";
 import { moment } from "./format.js";
 import { input, lastsField, optionsOf, select } from "./forms.js";
-import { card, copyButton, headline, link, muted, output } from "./parts.js";
+import { card, copyable, headline, link, muted } from "./parts.js";
 import { buttonColumn, column, table } from "./table.js";
 
 const create = () => ({
@@ -16,13 +16,13 @@ const create = () => ({
     input("Name", "name", { required: true }),
     select("Role", "role", optionsOf(ROLES)),
     role === "client" && input("Client", "client", { required: true }),
-    lastsField("good"),
+    lastsField("until revoked"),
   ],
   verb: "Create",
   send: (values) => call("POST /tokens", {}, values),
   show: ({ name, secret }) => [
     h("p", {}, `This is the token ${name}. It is shown only this once.`),
-    h("div", { class: "copyable" }, output("Secret", secret), copyButton(secret)),
+    copyable("token", secret),
   ],
 });
 
