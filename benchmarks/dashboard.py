@@ -46,12 +46,12 @@ IN_THE_PAGE = """(repeats) => {
     return performance.now() - start;
   }));
   const sort = best(() => document.querySelector("thead button").click());
-  const search = best(() => document.querySelector("#search").dispatchEvent(new Event("input")));
+  const redraw = best(() => dispatchEvent(new Event("redraw")));
   const copy = best(() => {
     const table = document.querySelector("table");
     table.replaceWith(table.cloneNode(true));
   });
-  return { sort, search, copy };
+  return { sort, redraw, copy };
 }"""
 
 
@@ -82,10 +82,10 @@ def measure(url):
         sys.exit("timing the page needs chromium")
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
-        page.goto(url)
+        page.goto(f"{url}/#/entries?entries-all=yes")
         page.locator("tbody tr").nth(ENTRIES - 1).wait_for()
         times = page.evaluate(IN_THE_PAGE, REPEATS)
-    show("redrawing the page", times["search"], times["copy"])
+    show("redrawing the page", times["redraw"], times["copy"])
     show("reversing the table", times["sort"], times["copy"])
 
 

@@ -85,7 +85,7 @@ function draw() {
   const { view, name, data, error, loading, updated } = shown;
   if (data && !loading) status = data.status ?? recent("GET /status").reply ?? status;
   session.readOnly = status ? readOnly(status) : "";
-  const caption = error ? "Not current" : (data && view.caption?.(data)) || name || view.title;
+  const caption = error && data ? "Not current" : (data && view.caption?.(data)) || name || view.title;
   document.title = [caption, status?.name, "pilot-broker"].filter(Boolean).join(" · ");
   const unwell = error && (error.status === 0 || error.status >= 500 || data);
   const since = data ? ` What follows is from ${clock(updated ?? 0)} UTC.` : "";
