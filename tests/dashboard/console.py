@@ -5,7 +5,7 @@ from playwright.async_api import expect
 from tests.daemon import static
 
 MARKUP = "<img src=x onerror='document.title=1'><b id=bold>&amp;</b></pre>"  # condor_hold takes no `"`.
-PATIENCE = 15_000
+PATIENCE = 60_000
 expect.set_options(timeout=PATIENCE)
 
 

@@ -227,6 +227,9 @@ async def test_advice_shows_its_evidence_and_is_applied_after_a_preview(console,
         "pilot-broker pause entries/idle",
     ):
         await expect(advice).to_contain_text(text)
+    await console.press("Export")
+    await expect(console.dialog).to_contain_text("entries.busy.limits.max_total = 15")
+    await console.choose("Close")
     await console.press("Preview and apply at entries/busy")
     await expect(console.card("Preview")).to_contain_text("max_total1015")
     await console.confirm("Set limits")

@@ -6,6 +6,7 @@ import { LIMITS } from "./choices.js";
 import { orNone } from "./format.js";
 import { checkbox, everyField, input, lastsField, optionsOf, reasonField, select, timeField, timeOf } from "./forms.js";
 import { copyable, note } from "./parts.js";
+import { ALL } from "./router.js";
 
 const KEYS = [...Object.keys(LIMITS), "budget"];
 const BOUNDS = { "": "Raise or lower", at_least: "Only raise: at least", at_most: "Only lower: at most" };
@@ -91,7 +92,8 @@ export const resetLimits = (target, { key, every } = {}) => ({
     // A query has no room for the limits of hundreds of scopes. There the comparison of previews must do.
     const seen = !dry_run && preview.scopes.length === 1 ? preview.changed : [];
     const expected = seen.map((each) => `${each.scope}:${each.key}=${each.before ?? "none"}`);
-    return call("DELETE /limits", { ...target, ...values, expected, dry_run });
+    const where = values.redundant && target === ALL ? {} : target; // Then at clients, groups and back ends too.
+    return call("DELETE /limits", { ...where, ...values, expected, dry_run });
   },
   gist,
   show: showChange,

@@ -25,7 +25,8 @@ export const params = (name) => parameters().getAll(name);
 export const query = (names) => Object.fromEntries(names.map((name) => [name, params(name)]));
 export const selection = () => query(SELECTION);
 export const selects = () => SELECTION.some(param);
-export const selectionOrAll = () => (selects() ? selection() : { scope: ["*"] }); // A change must say where.
+export const ALL = { scope: ["*"] }; // A change must say where.
+export const selectionOrAll = () => (selects() ? selection() : ALL);
 
 // The present address, with some parameters changed.
 export const here = (changed) => href(path(), { ...query([...parameters().keys()]), ...changed });

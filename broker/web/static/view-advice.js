@@ -4,7 +4,7 @@ import { pause } from "./act-closures.js";
 import { applyLimits } from "./act-limits.js";
 import { recent } from "./api.js";
 import { at } from "./changes.js";
-import { actionButton } from "./dialog.js";
+import { actionButton, open } from "./dialog.js";
 import { h } from "./dom.js";
 import { day, entryCount, sentence } from "./format.js";
 import { filter, filterBar, selectionFilters } from "./forms.js";
@@ -26,14 +26,16 @@ function inFull(each) {
     "li",
     { class: "stack advice", "data-key": `${each.code} ${scope}` },
     h("div", { class: "spread" }, summary(each), button),
-    facts({
-      Evidence: each.evidence,
-      Effect: each.effect,
-      Command: copyable("command", each.command),
-      "In an overlay": copyable("setting", each.setting),
-    }),
+    facts({ Evidence: each.evidence, Effect: each.effect, Command: copyable("command", each.command) }),
   );
 }
+
+const asOverlay = (advice) => ({
+  title: "Export advice",
+  about: "All of it, as TOML for an overlay of the configuration.",
+  anyone: true,
+  fields: () => copyable("TOML", advice.map((each) => each.setting).join("\n")),
+});
 
 // For other views: the best few, if there is any.
 export function adviceCard(target) {
@@ -55,7 +57,10 @@ export default {
     const { shown, more } = firstOf(advice, "advice", FIRST);
     return card(
       "Best first",
-      muted(`${entryCount(judged)} judged, on the history since ${day(since)}`),
+      [
+        muted(`${entryCount(judged)} judged, on the history since ${day(since)}`),
+        advice.length > 0 && h("button", { onclick: () => open(asOverlay(advice)) }, "Export"),
+      ],
       reply.note && h("p", {}, reply.note, " ", link("List them", "entries", { only: unjudged.join(",") })),
       advice.length
         ? [list(shown.map(inFull)), more]
