@@ -51,6 +51,8 @@ def _print_changed(reply: Json) -> None:
     if reply["changed"] and (every := reply["set"] and reply["set"][0]["every"]):
         until = reply["set"][0]["until"]
         say(f"Every {every}" + (f", until {when(until)}:" if until else ":"))
+    if reply["changed"] and (windows := [each["every"] for each in reply["lifted"] if each["every"]]):
+        say(f"That includes the overrides for every {listed(windows)}. At present:")
     for direction, own in groups.items():
         by_size = sorted(own.items(), key=lambda each: -len(each[1]))
         lines = [f"  {direction:8}{text}  at {listed(scopes)}" for text, scopes in by_size]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 FAILED = 1
 BAD_USAGE = 2
+_MOST_WRAPPED = 200
 DEFAULT_CONFIG = Path("/etc/pilot-broker/broker.toml")
 
 
@@ -89,18 +90,34 @@ def print_json(data: object) -> None:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Numbers are aligned to the right. Nothing is cut off, and in a pipe nothing is wrapped."""
+    from rich.cells import cell_len
+
+    rows = list(rows)
+    right = [all(isinstance(row[n], int | float | None) for row in rows) for n in range(len(headers))]
+    lines = [["-" if cell is None else safe(cell) for cell in row] for row in (headers, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    room = shutil.get_terminal_size().columns
+    # rich takes a second for a thousand rows, so the terminal itself wraps a long table.
+    if sys.stdout.isatty() and sum(widths) + 2 * (len(widths) - 1) > room and len(rows) <= _MOST_WRAPPED:
+        _print_wrapped(lines, right, room)
+        return
+    for line in lines:
+        gaps = (" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        cells = (gap + cell if end else cell + gap for cell, gap, end in zip(line, gaps, right, strict=True))
+        print("  ".join(cells).rstrip())
+
+
+def _print_wrapped(lines: Sequence[Sequence[str]], right: Sequence[bool], width: int) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
-    rows = list(rows)
     table = Table(box=None, pad_edge=False)
-    for index, header in enumerate(headers):
-        numeric = all(isinstance(row[index], int | float | None) for row in rows)
-        table.add_column(Text(safe(header)), justify="right" if numeric else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(Text("-" if cell is None else safe(cell)) for cell in row))
-    console = Console(width=shutil.get_terminal_size().columns if sys.stdout.isatty() else 100_000)
+    for header, numeric in zip(lines[0], right, strict=True):
+        table.add_column(Text(header), justify="right" if numeric else "left", overflow="fold")
+    for line in lines[1:]:
+        table.add_row(*map(Text, line))
+    console = Console(width=width)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))

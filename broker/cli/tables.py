@@ -47,7 +47,7 @@ def print_limits(limits: Sequence[Json]) -> None:
         headings,
         recurs_at="scope",
         limit="key",
-        value=lambda each: or_none(each["value"]),
+        value=_value,
         by="who",
     )
 
@@ -79,6 +79,10 @@ def or_none(limit: object) -> object:
 
 def _limit(limit: Json) -> object:
     return or_none(limit["limit"])
+
+
+def _value(override: Json) -> object:
+    return or_none(override["value"])
 
 
 def _next(limit: Json) -> str | None:

@@ -207,7 +207,8 @@ def _chosen(downtimes: list[Occurrence], how: Cancellation) -> list[Occurrence]:
         # The API gives a time to the millisecond, and commands print it to the second.
         start = how.start.timestamp()
         exact = [each for each in found if rfc3339(each.start) == rfc3339(start)]
-        found = exact if how.start.microsecond else [each for each in found if each.start // 1 == start]
+        met = {each.scope for each in exact}
+        found = exact + [each for each in found if each.start // 1 == start and each.scope not in met]
     if not found:
         others = f"there are those {listed(_described(downtimes), 10)}" if downtimes else "there is none"
         raise NotFound(f"no such downtime is set there; {others}")

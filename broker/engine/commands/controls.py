@@ -183,7 +183,7 @@ class ControlCommands(Commands):
             closures=[Closure.model_validate(each) async for at in related for each in controls.closures(at)],
             effects=await self._effects(controls, edit.selected) if edit.dry_run else [],
             warnings=[
-                *self._unknown_clients(edit.selected),
+                *self._unknown_clients([] if edit.lifted else edit.selected),
                 *(f"{listed(at)}: {text}" if at else text for text, at in edit.warnings.items()),
             ],
         )
