@@ -14,7 +14,8 @@ from broker.engine.commands import base
 from broker.engine.commands.requests import NewRequest
 from broker.engine.commands.selection import Selection
 from broker.model import scopes
-from broker.status import conditions, metrics, views
+from broker.status import metrics, views
+from broker.status.explanation import explanation
 from broker.status.picture import Picture
 from tests.dashboard.trouble import broker_of, make_trouble
 from tests.engine.rig import Rig, simulated
@@ -67,8 +68,8 @@ async def test_reading_changes_nothing(rig):
     rig.ledger.marks.clear()
     for entry in rig.engine.config.entries:
         await views.entry_detail(commands, entry)
-        conditions.explanation(await Picture.take(commands, [scopes.entry(entry)]), [])
-    await views.status(commands, Selection())
+        explanation(await Picture.take(commands, [scopes.entry(entry)]), [])
+    await views.status(commands, views.StatusQuery())
     await views.warnings(commands)
     await metrics.collect(commands)
     assert not rig.ledger.journal.changes and not rig.ledger.marks.scopes
@@ -83,7 +84,7 @@ async def test_a_long_read_lets_other_tasks_run_and_survives_a_reload(rig, monke
     for steps in range(1, 120, 7):
         await rig.engine.reload(rig.load(text))
         reads = asyncio.gather(
-            views.status(commands, Selection()),
+            views.status(commands, views.StatusQuery()),
             views.warnings(commands),
             metrics.collect(commands),
             commands.selected_limits(Selection(scope=["*"])),
