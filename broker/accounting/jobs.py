@@ -95,7 +95,9 @@ def as_job(pilot: Pilot, now: float, site: str = "") -> Job:
         wait=None if pilot.started is None else max(pilot.started - pilot.submitted, 0),
         elapsed=elapsed,
         limit=time_limit(terms) or None,
-        cpu_seconds=None if cpus is None or (elapsed is None and not pilot.work) else usage.allocated,
+        cpu_seconds=None
+        if cpus is None or (elapsed is None and not pilot.work)
+        else round(usage.allocated, 3),
         total_cpu_seconds=cpu_time_of(pilot, usage),
         cpus=cpus,
         memory=terms.memory,

@@ -31,7 +31,7 @@ class Expiry:
         statement = delete(table).where(table.c.id.in_(ids), self._expired(connection, table))
         if table is not pilots:
             return connection.scalars(statement.returning(table.c.id)).all()
-        ends = dict(connection.execute(statement.returning(pilots.c.id, pilots.c.ended)).tuples().all())
+        ends = dict(connection.execute(statement.returning(pilots.c.id, pilots.c.ended)).all())
         if ends:
             connection.execute(delete(events).where(events.c.pilot.in_(ends)))
             history.note_deleted(connection, max(ends.values()))

@@ -34,6 +34,10 @@ def report_json(*arguments):
     return json.loads(result.stdout)
 
 
+def columns(found, *names):
+    return [tuple(group[name] for name in names) for group in found["groups"]]
+
+
 def pilot(number, outcome=Outcome.COMPLETED, *, ran=1800, day=0, terms=TERMS, client="astro", **ending):
     """It waited a minute. An `outcome` of None leaves it live, and a `ran` of None never started."""
     submitted = MARCH + day * 86400

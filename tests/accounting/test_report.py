@@ -9,14 +9,10 @@ import pytest
 
 from broker.model.pilots import Outcome
 from broker.model.records import Terms
-from tests.accounting.reporting import SAMPLES, TERMS, pilot, record, report, report_json
+from tests.accounting.reporting import SAMPLES, TERMS, columns, pilot, record, report, report_json
 from tests.daemon import COMMAND
 
 JOBS = SAMPLES / "jobs.txt"
-
-
-def columns(found, *names):
-    return [tuple(group[name] for name in names) for group in found["groups"]]
 
 
 def test_jobs_are_priced_by_their_limit_and_by_their_time_run(prices):
@@ -55,7 +51,7 @@ def test_a_failed_job_is_told_by_its_state_and_exit_code():
     ]
 
 
-def test_a_job_belongs_to_the_day_of_its_submission():
+def test_a_job_is_counted_on_the_day_of_its_submission():
     found = report_json("--sacct", JOBS, "--by", "day", "--since", "2026-03-01", "--until", "2026-03-02")
     assert columns(found, "day", "jobs") == [("2026-03-01", 2), ("2026-03-02", 1)]
 
@@ -123,6 +119,10 @@ def test_right_sizing_covers_the_share_and_counts_jobs_that_hit_a_limit_apart(pr
         (["--sacct", JOBS, "--json", "--csv"], 2, "Choose one"),
         (["--sacct", JOBS, "--html", JOBS], 2, "would overwrite"),
         (["--since", "2026-03-02", "--until", "2026-03-01"], 2, "is after"),
+        (["--within", "24"], 2, "has no unit"),
+        (["--within", "0h"], 2, "longer than zero"),
+        (["--within", "1d", "--since", "2026-03-01"], 2, "Choose --within"),
+        (["--sacct", SAMPLES / "fixed.txt", "--by", "site"], 1, "needs the column Cluster"),
         (["--right-size"], 2, "need --sacct"),
         ([], 1, "There is no history"),
     ],
@@ -179,6 +179,25 @@ async def test_failures_are_grouped_by_cause_with_the_commonest_first(store, pri
     assert columns(found, "entry", "client", "message", "node", "failed") == [
         ("north", "astro", "disk full", "n1", 2),
         ("north", "astro", "exit code 12", "n1", 1),
+    ]
+
+
+async def test_one_cause_is_one_row_whatever_its_nodes_and_numbers(store, prices):
+    nodes = ["wa.site", "wa.site", "wb.site", "wc.site"]
+    pilots = [pilot(n, Outcome.FAILED, message=f"{n}0 MB free on {nodes[n][:2]}") for n in range(4)]
+    for each, node in zip(pilots, nodes, strict=True):
+        each.node = node
+    await record(store, [*pilots, *(pilot(n, Outcome.FAILED, exit_code=n) for n in (11, 12))])
+    table = report("--config", prices, "--failures").stdout
+    assert re.search(r"\* MB free on \* +wa.site \(2\), wb.site \(1\) and 1 more +4\n", table)
+    assert columns(
+        report_json("--config", prices, "--failures", "--by", "node"), "node", "message", "failed"
+    ) == [
+        ("wa.site", "* MB free on *", 2),
+        ("n1", "exit code 11", 1),
+        ("n1", "exit code 12", 1),
+        ("wb.site", "* MB free on *", 1),
+        ("wc.site", "* MB free on *", 1),
     ]
 
 

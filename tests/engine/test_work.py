@@ -4,6 +4,7 @@ import pytest
 
 from broker.accounting import report
 from broker.accounting.jobs import as_job
+from broker.accounting.periods import ALL_TIME
 from broker.backends.protocol import BackendError, Logs
 from broker.config.tables import SourceSettings
 from broker.demand.protocol import Source
@@ -105,7 +106,7 @@ async def test_the_final_or_later_report_wins_and_every_view_gives_the_same_sums
     assert shown["efficiency"] == pytest.approx(0.5, abs=0.01)
     ended, _ = rig.store.transact(lambda db: history.ended_after(db, history.Cursor(), 10))
     pilots = [as_job(pilot, rig.clock.time()) for pilot in (*ended, *rig.ledger.pilots.by_id.values())]
-    sheet = report.of_jobs(pilots, report.Options("use", [], None, None, 1, plots=True))
+    sheet = report.of_pilots(pilots, report.Options("use", [], ALL_TIME, 1, plots=True), lambda: None)
     assert shown.items() <= sheet.total.items()
     hours = sum(value for name, value in shown.items() if name.endswith("_core_hours"))
     assert hours == pytest.approx(sheet.total["core_hours"], abs=0.005)

@@ -183,7 +183,7 @@ async def test_a_client_that_has_long_had_no_request_and_no_pilot_is_forgotten(r
     await rig.stop()
 
 
-def test_the_daemon_prunes_by_itself(daemons):
+def test_the_daemon_prunes_by_itself_and_a_report_says_so(daemons):
     entry = {"backend": "here", "limits": {"max_idle": 2, "max_total": 2, "max_per_hour": 2}}
     daemon = daemons(
         {
@@ -199,3 +199,5 @@ def test_the_daemon_prunes_by_itself(daemons):
     daemon.start()
     eventually(lambda: "deleted old history" in daemon.log and not stray.exists())
     eventually(lambda: daemon.rows("select id from pilots") == [])
+    assert "Incomplete: broker.retention has deleted" in daemon.command("report", "--within", "1h").stderr
+    assert "Incomplete" not in daemon.command("report", "--since", "2999-01-01").stderr
