@@ -11,7 +11,11 @@ def path(tmp_path):
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
-def store(request, path):
-    location = path if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
+def location(request, path):
+    return path if request.param == "sqlite" else request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture
+def store(location):
     with closing(Store.open(location)) as store:
         yield store

@@ -53,6 +53,14 @@ async def test_events_and_the_audit_are_read_back(filled):
     assert [row["detail"] for row in await filled.read(refused)] == [{"reason": "\0"}]
 
 
+@pytest.mark.parametrize(
+    ("since", "until", "ids"), [(3, 4, [1]), (6, 9, []), (6, 1e11, [2]), (-1, 10, [1, 2])]
+)
+@pytest.mark.usefixtures("filled")
+async def test_a_period_has_the_pilots_that_were_alive_in_it(location, since, until, ids):
+    assert sorted(pilot.id for pilot in history.read_pilots(location, since, until)) == ids
+
+
 async def test_old_rows_go_only_once_they_are_exported(filled):
     def prune(connection):
         expiry = Expiry(10**6, 1, "there")
@@ -63,6 +71,7 @@ async def test_old_rows_go_only_once_they_are_exported(filled):
     assert [pilot.id for pilot in pilots] == [1]
     await filled.write(partial(history.write_cursor, destination="there", cursor=cursor))
     assert await filled.write(prune) == [[1], ["old"], []]
+    assert await filled.read(history.deleted_until) == 5
     assert await filled.read(partial(unknown_batches, ids=["old", ""])) == {"old"}
 
 
