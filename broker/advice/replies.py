@@ -9,12 +9,13 @@ from pydantic import Field
 
 from broker.advice.history import read_histories
 from broker.advice.review import Review
-from broker.advice.rules import LEAST_PILOTS, Code, Proposal
+from broker.advice.rules import LEAST_PILOTS, Code, Proposal, can_judge
 from broker.engine import Broker, Reply
 from broker.engine.commands.base import cooperatively
 from broker.engine.commands.models import Lifetime, Time
 from broker.engine.commands.selection import Selection, entries_in, select
 from broker.model import scopes
+from broker.model.text import listed
 from broker.model.units import format_duration
 
 
@@ -71,7 +72,7 @@ async def advice(broker: Broker, where: Period) -> Advice:
         review, history = Review(engine, name), histories.get(name)
         if not review.is_open(scopes.entry(name)):
             continue
-        if history and len(history.lives) >= LEAST_PILOTS:
+        if history and can_judge(history):
             judged += 1
             items += [_item(review, each) for each in review.proposals(history)]
         else:
@@ -82,9 +83,8 @@ async def advice(broker: Broker, where: Period) -> Advice:
 
 
 def _too_little(entries: list[str], period: float) -> str:
-    which = ", ".join(entries[:3]) + (f" and {len(entries) - 3:,} more entries" if entries[3:] else "")
-    lack = f"fewer than {LEAST_PILOTS} pilots in the last {format_duration(period)}"
-    return f"Too little history to judge {which}: {lack}."
+    lack = f"fewer than {LEAST_PILOTS} pilots started in the last {format_duration(period)}"
+    return f"Too little history to judge {listed(entries)}: {lack}."
 
 
 def _item(review: Review, proposal: Proposal) -> Item:

@@ -56,7 +56,7 @@ class Review:
             if limit.override.until is not None or limit.override.every:
                 return None
             history = history.after(limit.override.at)
-        return history if len(history.lives) >= rules.LEAST_PILOTS and history.length > 0 else None
+        return history if rules.can_judge(history) else None
 
     def _may_want_more(self, scope: Scope, limit: int) -> bool:
         """Not if the requests themselves stop at the limit."""

@@ -32,6 +32,13 @@ class Proposal(NamedTuple):
     core_hours: float  # That it would have gained or saved in the period.
 
 
+def can_judge(history: History) -> bool:
+    """That a site starts none of its pilots is evidence too, after a while."""
+    if len(history.lives) < LEAST_PILOTS or history.length <= 0:
+        return False
+    return len(history.waits) >= LEAST_PILOTS or history.length >= 6 * 3600
+
+
 def no_work(history: History) -> Iterator[Proposal]:
     known = [each for each in history.sample if _did_work(each, history.now) is not None]
     useless = [each for each in known if not _did_work(each, history.now)]

@@ -64,7 +64,7 @@ class EntryBuilder:
         if not (table and upkeep and sub_entries):
             return None
         by_client = {
-            client: self._validator.or_default(Limits, raw.get("client_limits", {}) | layer["limits"])
+            client: self._validator.or_default(Limits, merged(raw.get("client_limits", {}), layer["limits"]))
             for client, layer in raw.get("clients", {}).items()
             if "limits" in layer
         }

@@ -160,7 +160,7 @@ async def test_advice_is_best_first_names_the_narrowest_scope_and_ends_once_take
     await rig.wait(60)
     early = await advised(rig, scope=["small"])
     assert (early.advice, early.judged) == ([], 0)
-    assert early.note == "Too little history to judge small: fewer than 10 pilots in the last 7d."
+    assert early.note == "Too little history to judge small: fewer than 10 pilots started in the last 7d."
 
     await rig.wait(12 * HOUR)
     reply = await advised(rig)
@@ -188,6 +188,7 @@ async def test_a_queue_that_was_never_short_is_only_halved(rig):
     await rig.start("[entries.e]\nlimits.max_idle = 500")
     rig.site(slots=5, runtime=HOUR)
     await rig.ask(100)
+    assert (await advised(rig)).too_little_history == ["e"]
     await rig.wait(50 * HOUR)
     [whole] = (await advised(rig)).advice
     [recent] = (await advised(rig, within="24h")).advice

@@ -16,7 +16,7 @@ def test_advice_is_printed_with_a_command_that_applies_it(daemons):
     config["entries"]["north"]["limits"]["max_total"] = 4
     daemon = daemons(config).start()
     assert run(daemon, "advise south") == (
-        "Too little history to judge south: fewer than 10 pilots in the last 7d.\n"
+        "Too little history to judge south: fewer than 10 pilots started in the last 7d.\n"
     )
     eventually(lambda: len(daemon.rows("SELECT id FROM pilots WHERE work IS NOT NULL")) >= 12)
     [found] = eventually(lambda: data(daemon, "advise")["advice"])
