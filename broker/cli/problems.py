@@ -10,7 +10,7 @@ from broker.cli.common import safe, say
 from broker.cli.remote import Json
 
 _FAULTS = ("error", "warning")
-_INDENT = " " * len("forecast ! ")
+_INDENT = "    "
 _MOST_LINES = 4  # For one problem on a terminal's first screen.
 _LONGEST_LINE = 400  # In a pipe, where each problem is one line.
 _ROOM_FOR_NAMES = 40
@@ -23,17 +23,21 @@ def print_all(reply: Json) -> None:
 
 def print_worst(reply: Json, room: int) -> None:
     """In at most `room` lines. Each kind of problem gets its turn before any gets a second."""
-    problems, turns, seen = reply["problems"], [], Counter[tuple[str, str]]()
+    problems, seen = reply["problems"], Counter[tuple[str, str]]()
+    firsts, others = [], []
     for index, each in enumerate(problems):
-        turn = seen[kind := (each["level"], each["code"])]
+        if turn := seen[kind := (each["level"], each["code"])]:
+            others.append((each["level"] not in _FAULTS, turn, index))
+        else:
+            firsts.append(index)
         seen[kind] += 1
-        turns.append((turn > 0, turn > 0 and each["level"] not in _FAULTS, turn, index))
-    room -= 1  # For the count of the rest.
-    height = min(max(room // max(len(seen), 1), 1), _MOST_LINES)
+    room -= bool(others) or len(firsts) > room  # For the count of the rest.
     shown: dict[int, list[str]] = {}
-    for *_, index in sorted(turns):
+    # The first of each kind grow together, a line at a time. The others get what is left.
+    wishes = [(index, height) for height in range(1, _MOST_LINES + 1) for index in firsts]
+    for index, height in [*wishes, *((index, _MOST_LINES) for *_, index in sorted(others))]:
         lines = _lines(problems[index], reply, height)
-        if (room := room - len(lines)) < 0:
+        if (room := room - len(lines) + len(shown.get(index, ()))) < 0:
             break
         shown[index] = lines
     for index in sorted(shown):

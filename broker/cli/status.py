@@ -150,7 +150,7 @@ def _note(entry: Json) -> str:
 
 
 def _held_back(entry: Json, reason: Json | None) -> str:
-    if reason is None:
+    if reason is None or (reason["code"] == "backoff" and entry["failing"]):
         return ""
     scope = reason["scope"].removeprefix(f"entries/{entry['name']}").lstrip("/")
     return f"held back: {reason['code']}" + f" at {scope}" * (scope not in ("", "sub_entries/default"))

@@ -229,7 +229,8 @@ def failures(picture: Picture) -> Found:
 def unmet(picture: Picture) -> Found:
     """Requests that get fewer pilots than they lack."""
     for entry in picture.entries:
-        for decision in entry.held_back:
+        # A deal that fell on a full sub-entry leaves a request short only until the next.
+        for decision in (each for each in entry.held_back if each.reason.code != "met"):
             reason, short = decision.reason, decision.wanted - decision.submit
             yield Condition(
                 *("unmet", reason.code, reason.scope, f"{short} more wanted, but {reason.text}"),

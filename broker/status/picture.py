@@ -222,12 +222,10 @@ class Picture:
         reader, state = self.engine.readers.get(source), self.engine.ledger.demand.sources.get(source)
         if self.scopes is None or state is None:
             return True
-        if self.only is not None and not self.entries:
-            return any(map(state.speaks_for, self.only))
-        entries = (each.settings for each in self.entries if each.settings)
-        return (self.only is None or any(map(state.speaks_for, self.only))) and any(
-            reader is None or reader.source.may_ask_at(each) for each in entries
-        )
+        if self.only is not None and not any(map(state.speaks_for, self.only)):
+            return False
+        entries = [each.settings for each in self.entries if each.settings]
+        return reader is None or not entries or any(map(reader.source.may_ask_at, entries))
 
     def entries_of(self, scope: str, named: Sequence[str] = ()) -> Sequence[str]:
         """The entries that are named, or else those under the scope."""
