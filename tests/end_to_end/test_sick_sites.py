@@ -3,6 +3,7 @@
 A `Site`'s pilots wait for ever, unless a sub-entry lifts that in its own options.
 """
 
+import os
 import re
 import time
 from collections import Counter
@@ -108,6 +109,7 @@ def test_a_pilot_that_is_held_again_and_again_is_released_once_and_then_removed(
 def test_an_expiring_token_is_announced_and_then_why_names_it(daemons, scratch):
     file = scratch / "astro.jwt"
     file.write_text(token(expires := int(time.time()) + 3600))
+    os.utime(file, (expires - 86400,) * 2)  # It is in the last hour of its day.
     entry = {
         "backend": "here",
         "limits": LIMITS,
