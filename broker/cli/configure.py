@@ -88,7 +88,7 @@ def check(
         found = asyncio.run(findings(settings))
     if as_json:
         origins = [each._asdict() | {"key": dotted(each.key)} for each in shown]
-        more = {"origins": origins, "warnings": list(map(str, draft.warnings))}
+        more = {"origins": origins, "warnings": list(map(str, draft.config.warnings))}
         tried = {"findings": [asdict(each) for each in found]} if live else {}
         common.print_json(effective(settings) | more | tried)
     else:
@@ -100,7 +100,7 @@ def check(
             f"entries: {len(settings.entries)}, sub-entries: {sub_entries}, "
             f"sources of demand: {len(settings.demand)}."
         )
-        for warning in draft.warnings:
+        for warning in draft.config.warnings:
             say(f"WARNING {warning}")
         # Failures come last, where they stay on the screen.
         for each in sorted(found, key=lambda each: bool(each.problem)):
@@ -132,7 +132,9 @@ def set_values(
         try:
             texts = edited(old.files, main, values)
             new = load_checked(main, texts)
-            if in_vain := [w for w in new.warnings if any(key[: len(w.key)] == w.key for key in values)]:
+            if in_vain := [
+                w for w in new.config.warnings if any(key[: len(w.key)] == w.key for key in values)
+            ]:
                 raise ConfigError(in_vain)
         except ConfigError as error:
             bad_usage(f"{error}\nNothing was changed.")

@@ -61,7 +61,7 @@ def glideinwms(
         **update.counts,
         "left_out": [each._asdict() for each in update.left_out],
         "removed": update.removed,
-        "warnings": list(map(str, update.draft.warnings)),
+        "warnings": list(map(str, update.draft.config.warnings)),
         "copies": copies,
         "kept_in": [path for path in update.texts if path.name == KEPT_FILE],
         "changes": differences,

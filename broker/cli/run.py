@@ -15,7 +15,6 @@ from broker.cli.common import (
     print_json,
     say,
 )
-from broker.cli.configure import load_draft
 from broker.cli.remote import Json
 from broker.cli.tables import table
 
@@ -35,11 +34,9 @@ def run(
     from broker.web.problems import ServerError
 
     conceal()
-    draft = load_draft(config)
+    settings = load(config)
     configure_logs()
-    main.log_warnings(draft)
-    settings = draft.config
-    del draft  # It holds every file's raw tables.
+    main.log_warnings(settings)
     with failing_on(StoreError), failing_on(ServerError):
         asyncio.run(main.run(settings, shadow=shadow))
 

@@ -24,7 +24,6 @@ class Draft:
 
     config: Config
     problems: list[Problem]
-    warnings: list[Problem]  # What overlays set in vain.
     files: Files
     demand_origins: list[Origin]  # In the order of `config.demand`.
 
@@ -86,10 +85,11 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
         glideinwms=single(Factory, "glideinwms") if "glideinwms" in files.single else None,
         downtimes=tuple(closure for closure, _ in downtimes),
         files=files.filled,
+        warnings=tuple(warnings),
     )
     for closure, origin in downtimes:
         _check_scope(closure.scope, config, files, origin.at("scope"), validator)
-    return Draft(config, validator.problems, warnings, files, [origin for _, origin in demand])
+    return Draft(config, validator.problems, files, [origin for _, origin in demand])
 
 
 def _typed(table: RawTable, types: Types, validator: Validator) -> Any:

@@ -16,7 +16,6 @@ from broker.accounting.export.exporter import export
 from broker.config.describe import changes, lost_files
 from broker.config.effective import Config
 from broker.config.errors import ConfigError
-from broker.config.loader import Draft
 from broker.daemon.retention import keep_pruning
 from broker.daemon.sampler import keep_sampling
 from broker.daemon.standby import LeaderElection
@@ -118,16 +117,15 @@ class Daemon:
         """Read the file again, and return it with what differs, by scope. Raises ReloadError."""
         number = next(self._reloads)
         try:
-            draft = await asyncio.to_thread(parts.load_checked, self.config.path)
-            new = draft.config
+            new = await asyncio.to_thread(parts.load_config, self.config.path)
             async with self._configuring:
                 old = self.config
                 if number < self._applied_reload:  # A later reload has read a newer file.
                     return old, {}
                 _check_new_config(old, new, force=force, shadow=self.engine.shadow)
                 differences = await asyncio.to_thread(changes, old, new)
-                if draft.warnings:
-                    differences["warnings"] = list(map(str, draft.warnings))
+                if new.warnings:
+                    differences["warnings"] = list(map(str, new.warnings))
                 if dry_run or self.engine.standby:
                     self.engine.check_reload(new)
                 else:
@@ -139,7 +137,7 @@ class Daemon:
             if not dry_run:
                 log.error("reload refused; the old configuration stays", error=str(error))
             raise ReloadError(str(error)) from None
-        log_warnings(draft)
+        log_warnings(new)
         log.info("reloaded", changed=list(differences))
         return new, differences
 
@@ -157,8 +155,8 @@ class Daemon:
             self._systemd.tell("READY=1", f"STATUS={status}")
 
 
-def log_warnings(draft: Draft) -> None:
-    for warning in draft.warnings:
+def log_warnings(config: Config) -> None:
+    for warning in config.warnings:
         log.warning("an overlay's table has no effect", detail=str(warning))
 
 

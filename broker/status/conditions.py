@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from broker.config.errors import dotted
 from broker.engine.commands.base import cooperatively
 from broker.model import scopes
 from broker.model.decisions import Reason
@@ -205,6 +206,12 @@ def _stalls(picture: Picture) -> Found:
             )
 
 
+def _overlays(picture: Picture) -> Found:
+    for each in picture.engine.config.warnings if picture.scopes is None else ():
+        text, cause = f"{dotted(each.key)} {each.text}", (each.file, each.key[0], len(each.key))
+        yield Condition("warning", "overlay", str(each.file), text, cause=cause)
+
+
 def failures(picture: Picture) -> Found:
     """One for each pilot that failed lately with a message, until newer pilots have taken its place."""
     ledger = picture.engine.ledger
@@ -263,5 +270,5 @@ def _gist_at(entry: EntryPicture, sub_entry: str, reason: str) -> str:
 
 _FAULTS: tuple[Callable[[Picture], Found], ...] = (
     *(_database, sources, orders, backends, _budgets),
-    *(backoffs, credentials, _held, _stalls),
+    *(backoffs, credentials, _held, _stalls, _overlays),
 )

@@ -93,6 +93,7 @@ def _text(group: Sequence[Condition]) -> str:
         "held": f"{counts['held']} held" + ", and max_held is reached" * at_limit,
         "stall": f"{counts['stall']} idle are stalled",
         "credential": f"{counts['credential']} files",
+        "overlay": f"{counts['overlay']} tables",
         "notice": f"{counts['notice']} times",
     }
     said = ", ".join(effects[code] for code in counts if code in effects)

@@ -12,7 +12,17 @@ FaultLevel = Literal["error", "warning", "forecast"]
 ProblemLevel = Literal["error", "warning", "unmet", "forecast"]
 # Faults of one level are shown in this order.
 FaultCode = Literal[
-    "database", "backend", "budget", "source", "notice", "credential", "orders", "backoff", "held", "stall"
+    "database",
+    "backend",
+    "budget",
+    "source",
+    "notice",
+    "credential",
+    "orders",
+    "backoff",
+    "held",
+    "stall",
+    "overlay",
 ]
 
 

@@ -5,7 +5,7 @@ from broker.model.pilots import State
 from broker.model.scopes import Scope
 from broker.status import views
 from tests.dashboard.trouble import broker_of, make_trouble, scrape, values
-from tests.engine.rig import simulated
+from tests.engine.rig import HEAD, simulated
 
 
 async def warnings(rig):
@@ -88,3 +88,13 @@ async def test_the_derived_limits_shown_are_those_that_bind(rig):
     assert rig.spread() == {"a": 6, "b": 6}
     derived = (await views.entry_detail(broker_of(rig), "e")).derived_limits
     assert [(each.limit, each.used) for each in derived] == [(6, 6), (6, 6), (6, 0)]
+
+
+@simulated
+async def test_tables_of_an_overlay_that_have_no_effect_are_one_problem(rig):
+    (rig.path.parent / "local.toml").write_text("entries.old.limits.max_idle = 1\nentries.older.priority = 1")
+    rig.path.write_text(HEAD.replace("[broker]", '[broker]\noverlay = ["local.toml"]') + "[entries.e]")
+    await rig.start()
+    [problem] = (await views.status(broker_of(rig), views.StatusQuery())).problems
+    assert (problem.level, problem.where) == ("warning", str(rig.path.parent / "local.toml"))
+    assert problem.text.startswith("2 tables: e.g. entries.old is ignored, as no file defines this entry")

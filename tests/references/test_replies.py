@@ -95,7 +95,7 @@ UNSTEADY = ("batch", "cycles", "cycle_seconds")
 
 
 class Pool:
-    name, settings, speaks_for, error = "pool", None, bool, None
+    name, settings, speaks_for, may_ask_at, error = "pool", None, bool, bool, None
 
     async def read(self, view):
         if self.error:
@@ -179,6 +179,7 @@ async def play(folder):
         prefix = "" if path == "/metrics" else "/api/v1"
         async with session.request(method, url + prefix + path, json=body) as response:
             text = (await response.text()).replace(str(folder), "")
+        assert response.status != 500, line
         lines = lines_of(json.loads(text)) if prefix else series_of(text)
         return [f"{line}: {response.status}", *(f"  {each}" for each in lines)]
 

@@ -16,7 +16,11 @@ group.values = ["shared"]
 backend.values = ["here"]
 pilot.values = ["1", "2"]
 scope.values = ["north", "n*", "groups/shared", "clients/astro"]
+every.values = ["Sat,Sun", "22:00-06:00 Europe/Oslo"]
+limit.values = [0, 7, "+20%", "-5"]
 [parameters]
+"body.every" = { dictionary = "every", probability = 0.8 }
+"body.max_idle" = { dictionary = "limit", probability = 0.8 }
 "path.entry" = { dictionary = "entry", probability = 0.8 }
 "path.sub_entry" = { dictionary = "sub_entry", probability = 0.8 }
 "path.group" = { dictionary = "group", probability = 0.8 }
