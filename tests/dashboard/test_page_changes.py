@@ -219,7 +219,7 @@ async def test_advice_shows_its_evidence_and_is_applied_after_a_preview(console,
     eventually(lambda: len(daemon.api("GET", "/advice")["advice"]) == 2)
     await console.open(daemon, token=daemon.token)
     await expect(console.card("Advice")).to_contain_text("busy: raise max_total from 10 to 15")
-    await console.follow("See all 2")
+    await console.follow("Evidence")
     advice = console.card("Best first")
     for text in (
         "Too little history to judge north",

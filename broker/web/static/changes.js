@@ -42,8 +42,8 @@ const CONTROLS = [text("Scope", (each) => each.scope), text("What", what), text(
 const EFFECTS = [
   text("Entry", (each) => each.entry),
   column("Client", (each) => each.client),
-  countColumn("Now", (each) => each.before),
-  countColumn("Then", (each) => each.after),
+  countColumn("Before", (each) => each.before),
+  countColumn("After", (each) => each.after),
   text("Because", (each) => each.reason.text),
 ];
 

@@ -41,7 +41,14 @@ const asOverlay = (advice) => ({
 export function adviceCard(target) {
   const advice = recent("GET /advice", target, KEPT).reply?.advice ?? [];
   const rows = advice.slice(0, FIRST_IN_BRIEF).map((each) => h("li", {}, summary(each)));
-  return rows.length > 0 && card("Advice", link(`See all ${advice.length}`, "advice", target), list(rows));
+  return (
+    rows.length > 0 &&
+    card(
+      "Advice",
+      link(advice.length > FIRST_IN_BRIEF ? `All ${advice.length}` : "Evidence", "advice", target),
+      list(rows),
+    )
+  );
 }
 
 export default {

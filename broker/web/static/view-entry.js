@@ -8,7 +8,7 @@ import { actionButton } from "./dialog.js";
 import { h } from "./dom.js";
 import { COUNT_COLUMNS, partState, partsOf } from "./entries.js";
 import { optionsOf, select } from "./forms.js";
-import { badge, card, choice, chosen, clientLink, columns, headline, link, tiles } from "./parts.js";
+import { badge, card, choice, chosen, clientLink, columns, headline, link, muted, tiles } from "./parts.js";
 import { reasonList } from "./problems.js";
 import { set } from "./router.js";
 import { budgets, closureTable, limitTable, scopeButtons } from "./scopes.js";
@@ -22,9 +22,13 @@ const LATEST = 10;
 const SPANS = ["hour", "day", "week"];
 const FILTERS = { live: {}, held: { state: "held" }, ended: { show: "ended" } };
 const PARTS = [
-  column("Part", (each) => [each.part === "Client" ? clientLink(each.name) : each.name, " ", partState(each)], {
-    style: "part-name",
-  }),
+  column(
+    "Part",
+    (each) => [each.part === "Client" ? [muted("Client "), clientLink(each.name)] : each.name, " ", partState(each)],
+    {
+      style: "part-name",
+    },
+  ),
   ...COUNT_COLUMNS,
 ];
 
