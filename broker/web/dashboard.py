@@ -9,6 +9,7 @@ from aiohttp import web
 from broker.engine import Broker, Role, errors
 from broker.model.limits import LIMITS
 from broker.model.pilots import Outcome, State
+from broker.status.views import StatusQuery
 
 # Trusted types make the browser refuse any text that a script would have it parse as markup.
 POLICY = (
@@ -30,6 +31,7 @@ _CHOICES = {
     "STATES": list(State),
     "OUTCOMES": list(Outcome),
     "ROLES": list(Role),
+    "MOST_SCOPES": StatusQuery.model_json_schema()["properties"]["scope"]["maxItems"],
 }
 _EXPORTS = "".join(f"export const {name} = {json.dumps(each)};\n" for name, each in _CHOICES.items())
 _FILES["choices.js"] = _EXPORTS.encode(), _TYPES[".js"]

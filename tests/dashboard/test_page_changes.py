@@ -1,6 +1,7 @@
 """What operators change in the dashboard, in real Chromium, on the real daemon."""
 
 import re
+import signal
 
 from playwright.async_api import expect
 
@@ -174,7 +175,14 @@ async def test_closures_requests_tokens_and_a_reload(console, daemons):
     await console.confirm("Set the request", "bio asks for 2 idle at south")
     daemon.reaches("south", idle=2)
     await console.press("Withdraw the request of bio at south")
-    await console.confirm("Withdraw", "Withdrawn.")
+    # The answer is shown even if the form is closed before it comes.
+    daemon.process.send_signal(signal.SIGSTOP)
+    await console.choose("Withdraw")
+    await console.page.keyboard.press("Escape")
+    await expect(console.page.locator("dialog")).to_be_empty()
+    daemon.process.send_signal(signal.SIGCONT)
+    await expect(console.card("Result")).to_contain_text("Withdrawn.")
+    await console.choose("Close")
     await expect(console.rows("Requests")).to_have_count(1)
 
     # A file that is edited after the preview is not loaded unseen.
@@ -267,7 +275,7 @@ async def test_on_the_grid_held_pilots_are_released_and_only_those_previewed_are
     daemon.reaches("north", held=0)
 
     grid.run("condor_hold", "-reason", MARKUP, first)
-    await console.refreshes(console.rows("Newest first"), "held")
+    daemon.reaches("north", held=1)
     await console.press("Remove")
     await console.preview("This would remove 1 of 1", running=True, force=True)
     grid.run("condor_hold", "-reason", MARKUP, second)

@@ -67,7 +67,7 @@ async function load({ view, name }) {
 
 async function refresh() {
   clearTimeout(timer);
-  const mine = ++calls;
+  const [mine, began] = [++calls, performance.now()];
   const [data, error] = await load(shown).then(
     (data) => [data],
     (error) => [null, error],
@@ -76,8 +76,9 @@ async function refresh() {
   if (data) Object.assign(shown, { data, updated: Date.now() });
   else if (shown.loading || error.refused) shown.data = null;
   Object.assign(shown, { error, loading: false });
-  // Every refused call goes into the audit, so it is not repeated.
-  if (!error?.refused && !document.hidden) timer = setTimeout(refresh, REFRESH);
+  // A view that costs the daemon much is read less often. A refused call goes into the audit, so it is not repeated.
+  const pause = Math.max(REFRESH, data ? 4 * (performance.now() - began) : 0);
+  if (!error?.refused && !document.hidden) timer = setTimeout(refresh, pause);
   draw();
 }
 

@@ -11,7 +11,7 @@
 //   anyone     It needs no token.
 
 import { expireRecent, session, signIn } from "./api.js";
-import { h, update } from "./dom.js";
+import { h, redraw, update } from "./dom.js";
 import { sentence } from "./format.js";
 import { tokenField, valuesOf } from "./forms.js";
 import { buttons, note } from "./parts.js";
@@ -120,6 +120,7 @@ class Dialog {
     if (this.result && !this.action.show && current === this) element.close();
     this.focus("[role=alert]", ".outcome");
     if (this.result || this.error?.status === 409) expireRecent();
+    redraw();
     dispatchEvent(new Event("refresh"));
   }
 
@@ -133,14 +134,22 @@ class Dialog {
     const { action, values, seen, preview } = this;
     if (action.gist) {
       const now = await action.send(values, { dry_run: true, seen, preview });
-      if (values !== this.values) return; // Edited meanwhile.
+      if (values !== this.values || current !== this) return; // Edited or cancelled meanwhile.
       this.moved = JSON.stringify(action.gist(now)) !== JSON.stringify(action.gist(preview));
       if (this.moved) return void (this.preview = now);
     }
-    this.result = await action.send(values, { seen, preview }).catch((error) => {
+    try {
+      this.result = await action.send(values, { seen, preview });
+    } catch (error) {
       if (error.status === 0) error.message += ", so look whether the change was made before you repeat it";
       throw error;
-    });
+    } finally {
+      // Closing the form cannot take the call back, so its answer must still be seen.
+      if (!current) {
+        current = this;
+        element.showModal();
+      }
+    }
   }
 
   edited({ target }) {

@@ -1,6 +1,7 @@
 // The table of entries, for all of them, a selection, or one client.
 
 import { inWords } from "./changes.js";
+import { MOST_SCOPES } from "./choices.js";
 import { h } from "./dom.js";
 import { capital, entryCount, named, number, percent } from "./format.js";
 import { checkbox } from "./forms.js";
@@ -25,7 +26,7 @@ function stateOf(entry, problem) {
   return entry.requested ? [2, "good", "ok"] : [1, "plain", "no request"];
 }
 
-function rowsOf(status, usage) {
+export function rowsOf(status, usage) {
   const faults = status.problems.filter((each) => ["error", "warning"].includes(each.level));
   const worst = new Map(faults.toReversed().flatMap((each) => each.entries.map((name) => [name, each])));
   const only = param("only") && new Set(param("only").split(","));
@@ -115,7 +116,7 @@ function tickColumn(ticked) {
 }
 
 // Where the status is of some clients alone, so is a change.
-function narrowed(target, names, clients) {
+export function narrowed(target, names, clients) {
   const scopesAt = (name) => (clients.length ? clients.map((each) => `entries/${name}/clients/${each}`) : name);
   return { ...target, scope: names.flatMap(scopesAt) };
 }
@@ -145,7 +146,9 @@ export function entryCard(status, { usage, first, target }) {
             : capital(inWords(target)),
       ),
       ticked.length > 0 && h("a", { href: here({ tick: "" }) }, "Untick"),
-      scopeButtons(acted, h("a", { class: "button", href: href("why", acted) }, "Why?")),
+      acted.scope.length > MOST_SCOPES
+        ? muted(`A change can name ${MOST_SCOPES}. To change more, select them with a pattern, a host or an attribute.`)
+        : scopeButtons(acted, h("a", { class: "button", href: href("why", acted) }, "Why?")),
     );
   return card(
     "Entries",

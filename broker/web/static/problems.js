@@ -16,10 +16,11 @@ export function verdict(problems) {
   );
 }
 
-function row({ level, code, where, text, entries }) {
+function row({ level, code, where, text, entries, hosts }) {
   const count = entryCount(entries.length);
   const all = link(count, "entries", { only: entries.join(",") });
-  const label = where === count ? all : scopeLink(where);
+  const label =
+    where === count ? all : hosts.includes(where) ? link(where, "entries", { host: where }) : scopeLink(where);
   const said = where === count || where.startsWith("entries/") || !entries.length;
   return h(
     "li",
