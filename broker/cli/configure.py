@@ -73,8 +73,10 @@ def check(
     """Validate the configuration. With --json, print it with every layer applied."""
     from broker.config.describe import effective
     from broker.config.origins import set_by_overlays
+    from broker.parts import load_checked
 
-    draft = load_draft(config)
+    with common.failing_on(ConfigError, common.BAD_USAGE):
+        draft = load_checked(config)
     settings = draft.config
     shown = [each for key in keys for each in _settings_at(draft, key)] if keys else set_by_overlays(draft)
     found = []
@@ -118,23 +120,21 @@ def set_values(
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
     """Change settings in the configuration's files. The daemon takes them at its next reload."""
-    from broker.config.describe import changes
     from broker.config.editing import edited, home_of, parse_setting
     from broker.config.origins import settings_under
     from broker.config.saving import locked, save
-    from broker.parts import load_checked
+    from broker.parts import load_checked, load_unchecked
 
     with common.failing_on(ValueError, common.BAD_USAGE):
         values = {key: value for text in settings for key, value in parse_setting(text).items()}
     main = config.absolute()
     with locked(main.parent):
-        old = load_draft(main)
         try:
+            old = load_unchecked(main)  # The new value may be what mends it.
             texts = edited(old.files, main, values)
-            new = load_checked(main, texts)
-            if in_vain := [
-                w for w in new.config.warnings if any(key[: len(w.key)] == w.key for key in values)
-            ]:
+            new = load_checked(main, {**old.files.documents, **texts})
+            touched = {key[:depth] for key in values for depth in range(1, len(key) + 1)}
+            if in_vain := [warning for warning in new.config.warnings if warning.key in touched]:
                 raise ConfigError(in_vain)
         except ConfigError as error:
             bad_usage(f"{error}\nNothing was changed.")
@@ -144,7 +144,10 @@ def set_values(
             next((_text(each.value) for each in settings_under(draft, key)), "unset") for draft in (old, new)
         )
         say(f"{home_of(old.files, main, key)}: {dotted(key)}: {before} -> {after}")
-    if not changes(old.config, new.config):
+    if not old.problems and any(key[0] in ("defaults", "templates") for key in values):
+        changed = sum(entry != old.config.entries.get(name) for name, entry in new.config.entries.items())
+        say(f"Entries that this changes: {changed} of {len(new.config.entries)}.")
+    if not old.problems and old.config == new.config:
         say("That makes no difference: the value was in force already, or a later layer wins.")
     elif any(key[0] == "api" or key in _NEED_RESTART for key in values):
         say("Restart the daemon to apply it.")
@@ -189,14 +192,6 @@ def render(
             say("\n".join(f"{key} = {value}" for key, value in part.items()))
         else:
             say(shlex.join(map(str, part)) if isinstance(part, list | tuple) else str(part))
-
-
-def load_draft(config: Path) -> "Draft":
-    """Ends the command if the configuration has errors."""
-    from broker.parts import load_checked
-
-    with common.failing_on(ConfigError, common.BAD_USAGE):
-        return load_checked(config)
 
 
 def _settings_at(draft: "Draft", text: str) -> list["Setting"]:

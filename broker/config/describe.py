@@ -10,13 +10,13 @@ from typing import Any
 from broker.config.effective import Config
 from broker.config.fields import Table
 
-_KEYS = [field.name for field in fields(Config)]
+_KEYS = [field.name for field in fields(Config) if field.compare]
 _NAMED = ("backends", "entries", "clients", "groups")
 
 
 def effective(config: Config) -> dict[str, Any]:
     """Every layer applied. Durations are in seconds, sizes in MB, and what is not set is left out."""
-    described = {key: _plain(getattr(config, key)) for key in _KEYS if key not in ("entries", "files")}
+    described = {key: _plain(getattr(config, key)) for key in _KEYS if key != "entries"}
     return described | {"entries": {name: _table(config, "entries", name) for name in config.entries}}
 
 
@@ -37,7 +37,7 @@ def changes(old: Config, new: Config) -> dict[str, list[str]]:
                 before, after = _table(old, "entries", former), _table(new, "entries", name)
                 found[f"entries/{name}"] = _differences(before, after)
     for key in _KEYS:
-        if key not in (*_NAMED, "path", "files"):
+        if key not in (*_NAMED, "path"):
             found[key] = _differences(_plain(getattr(old, key)), _plain(getattr(new, key)))
     return {scope: lines for scope, each in found.items() if (lines := list(each))}
 

@@ -14,14 +14,15 @@ from broker.config.errors import ConfigError, Problem
 from broker.config.fields import IncludedText
 from broker.config.merging import merged
 from broker.config.syntax import explained, line_of_long_key
-from broker.config.validation import Origin, Validator, tables_in
+from broker.config.validation import Origin, Validator, names_in, tables_in
 
 LARGEST_FILE = 32 * 1024**2
 DEEPEST_TABLE = 20
 FILE_LISTS = ("include", "overlay")
 _NAMED = ("templates", "backends", "entries", "clients", "groups")
 
-Unsaved = Mapping[Path, str]  # Texts that are read in place of these files, which need not exist yet.
+# What is read in place of these files, which need not exist yet: a text, or a document parsed before.
+Unsaved = Mapping[Path, str | Raw]
 
 
 class RawTable(NamedTuple):
@@ -54,6 +55,12 @@ class Files:
         self.filled |= {file: listed.pattern for file, listed in others.items() if self.documents[file]}
         for file, document in self.documents.items():
             self._gather(document, Origin(file, (), ((file, document),)))
+
+    def layers_below(self, entry: Raw) -> dict[str, RawTable]:
+        """Those that exist of "defaults" and each "template T" that the entry uses, the lowest first."""
+        templates = self.named["templates"]
+        layers = {"defaults": self.single["defaults"]} if "defaults" in self.single else {}
+        return layers | {f"template {n}": templates[n] for n in names_in(entry, "use") if n in templates}
 
     def _gather(self, document: Raw, origin: Origin) -> None:
         self._validator.validate_layer(Document, document, origin)
@@ -101,8 +108,7 @@ def named_by(path: Path, main: Raw, unsaved: Unsaved | None = None) -> dict[Path
 
 def patterns_in(main: Raw, key: str) -> list[str]:
     """Of one of FILE_LISTS. What has the wrong type is reported with the other problems."""
-    patterns = main["broker"].get(key) if isinstance(main.get("broker"), dict) else None
-    return [each for each in patterns if isinstance(each, str)] if isinstance(patterns, list) else []
+    return names_in(main["broker"], key) if isinstance(main.get("broker"), dict) else []
 
 
 def read_all(files: Mapping[Path, Listed], folder: Path, unsaved: Unsaved | None = None) -> dict[Path, Raw]:
@@ -135,8 +141,10 @@ def _matches(folder: Path, pattern: str, unsaved: Unsaved) -> Iterator[Path]:
 
 
 def read_toml(path: Path, main_folder: Path, unsaved: Unsaved | None = None) -> Raw:
+    if isinstance(given := (unsaved or {}).get(path), dict):
+        return given
     try:
-        with io.BytesIO(unsaved[path].encode()) if unsaved and path in unsaved else path.open("rb") as file:
+        with path.open("rb") if given is None else io.BytesIO(given.encode()) as file:
             content = file.read(LARGEST_FILE + 1)
         if len(content) > LARGEST_FILE:
             raise ValueError(f"it is larger than {LARGEST_FILE >> 20} MB")

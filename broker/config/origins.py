@@ -60,8 +60,8 @@ def _tables(draft: Draft) -> Iterator[tuple[Key, list[_Layer], type[Table] | Non
     for key, tables in files.named.items():
         for name, table in tables.items():
             below = _below_entry(files, table.raw) if key == "entries" else []
-            schema = type(draft.config.backends[name]) if key == "backends" else _SCHEMAS.get(key)
-            yield (key, name), [*below, _Layer("", table)], schema
+            backend = draft.config.backends.get(name) if key == "backends" else None
+            yield (key, name), [*below, _Layer("", table)], type(backend) if backend else _SCHEMAS.get(key)
     for key, items in files.listed.items():
         for number, table in enumerate(items):
             yield (key, number), [_Layer("", table)], None
@@ -73,10 +73,7 @@ def _below_entry(files: Files, own: Raw) -> list[_Layer]:
         for name, (raw, origin) in files.named["clients"].items()
         if (launch := only(raw, *LAUNCH_KEYS))
     ]
-    layers += [_Layer("defaults", files.single["defaults"])] if "defaults" in files.single else []
-    return layers + [
-        _Layer(f"template {name}", files.named["templates"][name]) for name in own.get("use", ())
-    ]
+    return layers + [_Layer(name, table) for name, table in files.layers_below(own).items()]
 
 
 def _settings(table: Key, layers: Sequence[_Layer], schema: type[Table] | None) -> Iterator[Setting]:
@@ -95,8 +92,8 @@ def _built_in(table: Key, written: Raw, schema: type[Table]) -> Iterator[Setting
     for name, field in schema.model_fields.items():
         key, default = field.alias or name, field.default
         if inner := _schema_in(field.annotation):
-            if isinstance(written.get(key), dict) or isinstance(default, Table):
-                yield from _built_in((*table, key), written.get(key, {}), inner)
+            if isinstance(own := written.get(key, {} if isinstance(default, Table) else None), dict):
+                yield from _built_in((*table, key), own, inner)
         elif key not in written and isinstance(default, str | int | float | Path):
             if isinstance(default, float) and any(isinstance(m, BeforeValidator) for m in field.metadata):
                 default = format_duration(default)

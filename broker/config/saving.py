@@ -2,11 +2,9 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-from broker.config.files import Unsaved
 
 
 @contextmanager
@@ -20,7 +18,7 @@ def locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def save(texts: Unsaved, main: Path) -> None:
+def save(texts: Mapping[Path, str], main: Path) -> None:
     """Unchanged files are not touched, and no file is replaced before all new ones are on disk.
 
     A file keeps its owner and mode. A new file or folder takes those of the main file or its folder.

@@ -3,6 +3,7 @@
 They are warnings, not errors, so that one entry that has gone does not keep the daemon from starting.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from difflib import get_close_matches
 
@@ -10,7 +11,7 @@ from broker.config.document import Raw
 from broker.config.errors import Problem
 from broker.config.files import Files, RawTable
 from broker.config.merging import has, leaves
-from broker.config.validation import Origin, tables_in
+from broker.config.validation import Origin, names_in, tables_in
 
 _MOST_HINTS = 10  # Finding the nearest of hundreds of names is slow.
 
@@ -24,8 +25,7 @@ def take_out_strays(files: Files) -> list[Problem]:
         found += _ignored(table.origin, "entry", name, entries if number < _MOST_HINTS else ())
     for name in (name for name in laid if name not in strays):
         raw, origin = table = entries[name]
-        layers = [*_definitions(table, files), *_templates(raw, files)]
-        layers += [files.single["defaults"].raw] if "defaults" in files.single else []
+        layers = [*_definitions(table, files), *(below.raw for below in files.layers_below(raw).values())]
         known = {sub for layer in layers for sub in tables_in(layer, "sub_entries")} or {"default"}
         for sub, own in tables_in(raw, "sub_entries").items():
             if sub not in known and "backend" not in own:
@@ -38,27 +38,17 @@ def take_out_strays(files: Files) -> list[Problem]:
 def _definitions(table: RawTable, files: Files) -> list[Raw]:
     """The first part of an entry's table that would make the entry, if any does."""
     for file, raw in table.origin.parts:
-        layers = [raw, *_templates(raw, files)]
+        layers = [raw, *(below.raw for name, below in files.layers_below(raw).items() if name != "defaults")]
         layers += [sub for layer in layers for sub in tables_in(layer, "sub_entries").values()]
         if file not in files.overlays or any("backend" in layer for layer in layers):
             return [raw]
     return []
 
 
-def _templates(raw: Raw, files: Files) -> list[Raw]:
-    return [table.raw for name, table in files.named["templates"].items() if name in _names(raw, "use")]
-
-
-def _names(raw: Raw, key: str) -> list[str]:
-    return list(map(str, raw[key])) if isinstance(raw.get(key), list) else []
-
-
-def _ignored(origin: Origin, word: str, name: str, known: Collection[str]) -> Iterator[Problem]:
+def _ignored(origin: Origin, word: str, name: str, known: Collection[str]) -> list[Problem]:
     text = f"is ignored, as no file defines this {word}{_similar(name, known)}"
-    for file, _ in origin.parts:
-        yield Problem(
-            file, origin.key, f"{text}. Correct or delete the table; to add the {word}, give its backend"
-        )
+    fix = f"Correct or delete the table; to add the {word}, give its backend in it"
+    return [Problem(file, origin.key, f"{text}. {fix}") for file, _ in origin.parts]
 
 
 def _unused(files: Files, kind: str, key: str) -> Iterator[Problem]:
@@ -66,23 +56,29 @@ def _unused(files: Files, kind: str, key: str) -> Iterator[Problem]:
     if added := {name: t.origin for name, t in tables.items() if t.origin.parts[0][0] in files.overlays}:
         every = (*files.single.values(), *files.named["templates"].values(), *files.named["entries"].values())
         layers = [layer for raw, _ in every for layer in (raw, *tables_in(raw, "sub_entries").values())]
-        used = {name for layer in layers for name in _names(layer, key)}
+        used = {name for layer in layers for name in names_in(layer, key)}
         for name, origin in added.items():
             if name not in used:
                 yield origin.problem(f"has no effect, as no entry has it in `{key}`{_similar(name, used)}")
 
 
 def _masked(files: Files) -> Iterator[Problem]:
-    """An import gives each entry its own limits, so one in `[defaults]` may well reach none."""
-    defaults, entries = files.single.get("defaults"), files.named["entries"].values()
-    if defaults and entries and defaults.origin.file in files.overlays:
-        for key, _ in leaves(defaults.raw):
-            origin = defaults.origin.at(*key)
-            sets_it = (any(has(each, key) for each in (raw, *_templates(raw, files))) for raw, _ in entries)
-            if origin.file in files.overlays and all(sets_it):
-                yield origin.problem(
-                    "has no effect, as every entry has a value of its own or from a template"
-                )
+    """An import gives each entry its own limits, so one in `[defaults]` or a template may well reach none."""
+    laid: dict[str, RawTable] = {}
+    above: dict[str, list[list[Raw]]] = defaultdict(list)  # For each entry that has the layer.
+    for own, _ in files.named["entries"].values():
+        layers = files.layers_below(own)
+        raws = [*(table.raw for table in layers.values()), own]
+        for position, (name, table) in enumerate(layers.items(), start=1):
+            if table.origin.file in files.overlays:
+                laid[name] = table
+                above[name].append(raws[position:])
+    for name, (raw, origin) in laid.items():
+        for key, _ in leaves(raw):
+            is_masked = all(any(has(each, key) for each in raws) for raws in above[name])
+            if is_masked and origin.at(*key).file in files.overlays:
+                text = "has no effect, as every entry has a value of its own or from a later template"
+                yield origin.at(*key).problem(text)
 
 
 def _similar(name: str, known: Collection[str]) -> str:

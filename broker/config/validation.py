@@ -142,6 +142,11 @@ def tables_in(raw: Raw, key: str) -> Mapping[str, Raw]:
     return {name: each for name, each in found.items() if isinstance(each, dict)}
 
 
+def names_in(raw: Raw, key: str) -> list[str]:
+    """The texts in the list under a key, without the values of other types."""
+    return [each for each in raw[key] if isinstance(each, str)] if isinstance(raw.get(key), list) else []
+
+
 def _is_about_one_key(error: ErrorDetails) -> bool:
     from_model_validator = error["type"] == "value_error" and isinstance(error["input"], dict)
     return error["type"] != "missing" and not from_model_validator

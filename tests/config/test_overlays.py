@@ -10,7 +10,7 @@ from sys import executable
 import pytest
 
 from broker.config.address import load_address
-from broker.config.describe import lost_files
+from broker.config.describe import changes, lost_files
 from broker.config.errors import ConfigError
 from broker.parts import load_config
 from tests.config.conftest import HEAD
@@ -101,6 +101,7 @@ def test_a_table_that_lies_over_nothing_is_named_and_makes_no_entry(lay, command
         entries.north.sub_entries.default.limits.max_idle = 1
         groups.h.limits.max_idle = 1
         templates.bgi.priority = 1
+        templates.big.limits = { max_idle = 1, max_held = 1 }
         defaults.limits = { max_total = 1, max_idle = 1 }
         entries.south.limits.max_total = 5
         """
@@ -116,11 +117,16 @@ def test_a_table_that_lies_over_nothing_is_named_and_makes_no_entry(lay, command
         "templates.bgi",
         "groups.h",
         "defaults.limits.max_total",
+        "templates.big.limits.max_idle",
     ]
     assert [each.split(": ")[:2] for each in shown["warnings"]] == [
         [str(main.parent / "local.d/a.toml"), key] for key in keys
     ]
     assert 'the nearest is "north"' in command("check", "--config", main).stdout
+
+
+def test_a_warning_that_has_gone_is_no_change(lay):
+    assert changes(load_config(lay(a="entries.nroth.priority = 1")), load_config(lay(a=""))) == {}
 
 
 def test_an_overlay_that_is_emptied_is_lost_unless_its_pattern_went_too(lay, tmp_path):
@@ -178,6 +184,22 @@ def test_set_writes_to_the_overlay_that_has_the_key_or_else_to_its_own(lay, comm
         result = command("set", "entries.north.limits.max_idle=3", bad, "--config", main)
         assert (result.exit_code, file.read_text(), own.read_text()) == (2, *texts)
         assert words in result.stderr
+
+
+def test_set_mends_a_bad_value_and_says_truly_what_changes(lay, command):
+    main = lay(
+        a="entries.north = { use = 1 }\nbackends.one.type = 3\nbroker.database = 'postgresql://u:secret@h/d'"
+    )
+
+    def set_(*settings):
+        result = command("set", *settings, "--config", main)
+        assert result.exit_code == 0 and "secret" not in result.output
+        return result.stdout.splitlines()[len(settings) :]
+
+    assert "reload" in set_("entries.north.use=['big']", "backends.one.type=htcondor")[0]
+    assert set_("broker.database=postgresql://u:secret2@h/d") == ["Restart the daemon to apply it."]
+    assert set_("defaults.limits.max_idle=7")[0] == "Entries that this changes: 1 of 2."
+    assert "no difference" in set_("entries.north.excess_grace=300s")[0]
 
 
 def test_without_overlays_set_edits_the_file_of_the_table_and_commands_at_once_lose_nothing(write, tmp_path):
