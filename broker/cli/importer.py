@@ -1,5 +1,6 @@
 """`import glideinwms`: a factory's XML as the broker's configuration."""
 
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,8 +10,7 @@ import typer
 
 from broker.cli.common import JsonOption, argument, bad_usage, fail, option, print_json, safe, say
 from broker.config.errors import ConfigError
-
-_NAMED = 3  # Of the entries that a note is about; --json has them all.
+from broker.model.text import listed
 
 app = typer.Typer()
 _group = typer.Typer(no_args_is_help=True, help="Translate another factory's configuration.")
@@ -68,6 +68,10 @@ def glideinwms(
         "notes": [{"text": text, "about": list(about)} for text, about in factory.notes.found.items()],
     }
     (print_json if as_json else _summarize)(report)
+    # Cron mails this. A failing status would keep the other entries from the `reload` that follows.
+    if failed := [each.name for each in update.left_out if each.enabled]:
+        sys.stdout.flush()
+        say(safe(f"Enabled entries that could not be imported: {listed(failed)}."), err=True)
 
 
 def _summarize(report: Mapping[str, Any]) -> None:
@@ -100,5 +104,4 @@ def _summarize(report: Mapping[str, Any]) -> None:
     if notes := {each["text"]: each["about"] for each in report["notes"]} | disabled:
         say("\nNot carried over, or to check:")
     for text, about in notes.items():
-        more = f" and {len(about) - _NAMED} more" if len(about) > _NAMED else ""
-        say(safe(f"- {text}" + (f" ({', '.join(about[:_NAMED])}{more})." if about else ".")))
+        say(safe(f"- {text} ({listed(about)})." if about else f"- {text}."))

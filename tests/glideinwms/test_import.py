@@ -232,7 +232,10 @@ def test_bad_entries_are_named_first_and_block_no_other(tmp_path):
             <entry name="cloud" gatekeeper="a" gridtype="ec2"/><entry name="old" enabled="False"/>
         </entries>
         <entry_sets><entry name="among_sets" gatekeeper="a b"/></entry_sets></glidein>""")
-    lines = run_import(tmp_path / "out", tmp_path / "in.xml").stdout.splitlines()
+    result = run_import(tmp_path / "out", tmp_path / "in.xml")
+    complaint = "Enabled entries that could not be imported: ../up, astray, cloud and 5 more.\n"
+    assert (result.exit_code, result.stderr) == (0, complaint)
+    lines = result.stdout.splitlines()
     expected = {
         "../up": "in.xml:6: <entry> has name='../up'",
         "astray": "in.xml:2: <entry> is misplaced",

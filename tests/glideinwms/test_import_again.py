@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -111,6 +112,44 @@ def test_the_operators_entries_neither_change_nor_come_back_in_half(xml, tmp_pat
     local(tmp_path, "")
     assert list(imported(tmp_path, xml, "--force")[0].entries) == ["east", "mine", "north"]
     assert [path.name for path in (tmp_path / "entries.d").iterdir()] == ["glideinWMS.toml"]
+
+
+def test_a_first_import_tells_the_operators_entries_from_those_that_an_overlay_moves(tmp_path):
+    moved = 'backends.own = { type = "htcondor", schedd = "b@grid" }\nentries.north.backend = "own"'
+    local(tmp_path, moved + MINE.replace("entries.mine", "entries.west"))
+    assert run_import(tmp_path, SAMPLE).stdout.startswith("LEFT OUT west: a file of yours")
+    entries = load_config(tmp_path / "broker.toml").entries
+    assert (entries["north"].sub_entries["default"].backends, entries["west"].attributes) == (("own",), {})
+
+
+def test_what_was_kept_outlives_the_main_file(xml, tmp_path):
+    edit(tmp_path / "entries.d/glideinWMS.toml", ("[entries.north]", "[entries.north]\npriority = 3"))
+    for _ in range(2):
+        (tmp_path / "broker.toml").unlink()
+        assert imported(tmp_path, xml, "--force")[0].entries["north"].priority == 3
+
+
+@pytest.mark.parametrize("last", ["kept.toml", "10-more.toml", "glideinWMS.toml", "broker.toml"])
+def test_an_import_that_dies_before_a_file_loses_nothing_once_it_is_repeated(tmp_path, monkeypatch, last):
+    shutil.copytree(SAMPLE.with_name("imported-0.1.0"), tmp_path, dirs_exist_ok=True)
+    main, replace = tmp_path / "broker.toml", Path.replace
+    local(tmp_path, MINE.replace('backend = "factory"', ""))
+    demand = f'[[demand]]\ntype = "static"\nclient = "{CLIENT}"\nentry = "mine"\nidle = 1\n'
+    edit(main, ("[defaults]\n", f"{demand}[defaults]\n"))
+    edit(tmp_path / "entries.d/glideinWMS.toml", ("[entries.north]", "[entries.north]\npriority = 3"))
+    before = load_config(main)
+
+    def die(partial, path):
+        if path.name == last:
+            raise SystemExit(137)
+        replace(partial, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", die)
+        assert run_import(tmp_path, SAMPLE, "--force").exit_code == 137
+    after, _ = imported(tmp_path, SAMPLE, "--force")
+    assert (after.entries["north"].priority, after.demand) == (3, before.demand)
+    assert after.entries["mine"] == before.entries["mine"]
 
 
 def test_a_mistake_in_the_operators_files_stops_the_import(xml, tmp_path):

@@ -13,7 +13,7 @@ from typing import Any
 from broker.config.document import Raw
 from broker.config.errors import ConfigError
 from broker.config.files import FILE_LISTS, Listed, named_by, patterns_in, read_all, read_toml
-from broker.config.merging import leaves, merged
+from broker.config.merging import PROGRAMS, leaves, merged
 from broker.config.validation import tables_in
 from broker.glideinwms.importer.entries import TEMPLATE, NewEntry, Settings
 
@@ -50,7 +50,10 @@ class Earlier:
         self.main = main
         self.imported = {main: self._read(main)}
         own: dict[Path, Listed] = {}
-        for path, listed in named_by(main, self.imported[main]).items():
+        # These will count even if the main file is missing or broken.
+        files = named_by(main, {"broker": {"overlay": [LOCAL_FILES]}})
+        files |= {path: Listed("include", "") for path in sorted(to_write) if path.exists()}
+        for path, listed in (files | named_by(main, self.imported[main])).items():
             is_overlay = listed.key == "overlay" or listed.pattern == LOCAL_FILES
             if not is_overlay and (path in to_write or _has_header(path)):
                 self.imported[path] = self._read(path)
@@ -98,15 +101,19 @@ class Earlier:
     def handwritten(self) -> set[str]:
         """The entries that the operator's files define, rather than tune."""
         included = {name for document in self._included for name in tables_in(document, "entries")}
-        return (included | self._giving("backend")) - self.entries.keys()
+        return (included | self._giving("backend") - self._only_moved()) - self.entries.keys()
 
     def needed(self) -> set[str]:
         """The entries without which the operator's files would be invalid, or would make half an entry."""
         lists = [document.get(key) for document in self._local.values() for key in ("demand", "downtimes")]
-        return set(_words(lists)) | (self._giving("backend") - self._giving("grid_resource"))
+        return set(_words(lists)) | self._only_moved()
 
-    def _giving(self, word: str) -> set[str]:
-        return {name for name in self._local_entries if any(word in key for key in self._local_keys(name))}
+    def _only_moved(self) -> set[str]:
+        """The entries that get a back end from the operator, but neither a site nor a pilot."""
+        return self._giving("backend") - self._giving("grid_resource", *PROGRAMS)
+
+    def _giving(self, *words: str) -> set[str]:
+        return {name for name in self._local_entries if set(words) & set().union(*self._local_keys(name))}
 
     def _local_keys(self, entry: str) -> set[tuple[str, ...]]:
         """What the operator's files set for an entry, in its table or its templates."""
@@ -128,7 +135,8 @@ class Earlier:
     def to_keep(self, backends: Collection[str]) -> dict[Path, Settings]:
         """What is the operator's and would go with the earlier files, by the file that is to keep it.
 
-        That file is in the same folder, so that relative paths hold.
+        That file is in the same folder, so that relative paths hold. One that exists is always among them,
+        since an import that was killed may not have named it in the main file yet.
         """
         beside_main = dict(leaves(self._in_main))
         for name in sorted(self.handwritten()):
@@ -140,10 +148,10 @@ class Earlier:
                     beside_main["entries", name, *key] = value
         kept = {self.main.with_name(KEPT_FILE): beside_main}
         for path, document in self.imported.items():
-            for key, value in leaves(document) if document and not is_unedited(path) else ():
-                if not _is_imported(key, value, backends):
-                    kept.setdefault(path.with_name(KEPT_FILE), {})[key] = value
-        return {path: settings for path, settings in kept.items() if settings}
+            settings = kept.setdefault(path.with_name(KEPT_FILE), {})
+            if document and not is_unedited(path):
+                settings |= {key: v for key, v in leaves(document) if not _is_imported(key, v, backends)}
+        return {path: settings for path, settings in kept.items() if settings or path.exists()}
 
 
 def _has_header(path: Path) -> bool:

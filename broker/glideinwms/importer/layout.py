@@ -2,6 +2,7 @@
 
 import os
 import re
+import tomllib
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -60,7 +61,8 @@ def _kept(path: Path, settings: Settings) -> str:
     text = path.read_text(encoding="utf-8-sig")
     for key, value in settings.items():
         if key == ("demand",) and isinstance(value, list):
-            text += "\n" + tomlkit.dumps({"demand": value})
+            there = tomllib.loads(text).get("demand", ())  # From an import that was killed.
+            text += "".join("\n" + tomlkit.dumps({"demand": [each]}) for each in value if each not in there)
         else:
             text = with_value(path, text, key, value)
     return text
