@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from datetime import UTC, datetime
 
 import pytest
@@ -63,3 +66,10 @@ def test_a_mistake_is_named(text, cause):
 def test_the_window_is_the_present_or_the_next(text, now, start, end):
     now, *window = (datetime.fromisoformat(f"2026-{each}").replace(tzinfo=UTC) for each in (now, start, end))
     assert list(Recurrence.parse(text).window(now.timestamp())) == [each.timestamp() for each in window]
+
+
+def test_zones_are_known_on_a_machine_that_has_none():
+    code = "from broker.model.recurrence import Recurrence as R; print(*R.parse('Sat europe/oslo').window(0))"
+    env = os.environ | {"PYTHONTZPATH": ""}
+    said = subprocess.check_output([sys.executable, "-c", code], env=env, text=True)
+    assert [float(each) / 3600 for each in said.split()] == [47, 71]
