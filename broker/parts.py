@@ -212,7 +212,7 @@ def _core_problems(draft: Draft) -> Iterator[Problem]:
             own = entry.sub_entries[sample.sub_entry].launches
             clients += [name for name in (*config.clients, *entry.limits_by_client) if name not in own]
         within = (scope for client in clients for scope in config.scopes_of(sample._replace(client=client)))
-        if any((limits := config.limits_of(scope)) and limits.max_cores is not None for scope in within):
+        if any((limits := config.limits_of(scope)) and limits.ever_sets("max_cores") for scope in within):
             text = "takes whole nodes under a max_cores limit: set pilot.cpus to the cores of a node"
             yield draft.origin("entries", entry.name).problem(text)
 

@@ -1,9 +1,11 @@
 """Lays one table over another."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 from broker.config.document import Raw
+from broker.model.recurrence import Recurrence
 
 PROGRAMS = ("executable", "glidein")  # A pilot runs one of these; the last layer that names one decides.
 
@@ -20,9 +22,20 @@ def merged(lower: Raw, upper: Raw) -> Raw:
         if isinstance(value, dict) and isinstance(below, dict):
             if key == "pilot" and any(program in value for program in PROGRAMS):
                 below = {name: each for name, each in below.items() if name in value or name not in PROGRAMS}
+            elif key == "every":
+                below = {window: _not_set_again(window, each, value) for window, each in below.items()}
             value = merged(below, value)
         result[key] = value
     return result
+
+
+def _not_set_again(window: str, limits: Any, upper: Raw) -> Any:
+    """A window's limits without those that the upper layer sets under another spelling of it."""
+    for other, own in upper.items():
+        with suppress(ValueError, TypeError, AttributeError):  # Validation reports what is malformed.
+            if other != window and Recurrence.parse(other) == Recurrence.parse(window):
+                limits = {key: each for key, each in limits.items() if key not in own}
+    return limits
 
 
 def has(raw: Any, key: tuple[str, ...]) -> bool:

@@ -120,6 +120,10 @@ class Limits(with_limit_fields(Table, Liftable[Count])):  # type: ignore[misc]
         windows = self.every.items() if self.every else ()
         return {(Recurrence.parse(text), key): each for text, own in windows for key, each in own.items()}
 
+    def ever_sets(self, key: str) -> bool:
+        tables = [dict(self), *(self.every or {}).values()]
+        return any(table.get(key) is not None for table in tables)
+
 
 class Budget(Table):
     amount: Amount | None = None
