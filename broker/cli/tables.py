@@ -42,14 +42,7 @@ def print_limits(limits: Sequence[Json]) -> None:
     )
     recurring = [limit | each for limit in limits for each in limit["recurring"]]
     headings = "recurs_at limit value every until by reason"
-    table(
-        recurring,
-        headings,
-        recurs_at="scope",
-        limit="key",
-        value=_value,
-        by="who",
-    )
+    table(recurring, headings, recurs_at="scope", limit="key", value=_value, by="who")
 
 
 def print_budgets(budgets: Sequence[Json]) -> None:

@@ -72,14 +72,15 @@ class Limit:
 
     def following(self) -> Self | None:
         """As it is when its value next changes by itself."""
-        return next((each for each in self._at_edges() if each.value != self.value), None)
+        return next((each for each in self.ahead() if each.value != self.value), None)
 
-    def _at_edges(self) -> Iterator[Self]:
+    def ahead(self, until: float = inf) -> Iterator[Self]:
+        """As it is now, and at each time before `until` at which a layer begins or ends."""
         # Between two ends every week is the same, so there is no need to look further than two.
         ends = sorted(each.until for each in self.layers if each.until is not None and each.until > self.now)
         for start, end in zip([self.now, *ends], [*ends, inf], strict=True):
             time = start
-            while time < min(end, start + _TWO_WEEKS):
+            while time < min(end, until, start + _TWO_WEEKS):
                 yield (then := replace(self, now=time))
                 time = min((every.next_edge(time) for every in then.recurring), default=inf)
 

@@ -138,3 +138,18 @@ async def test_glideins_retire_and_pilots_are_held_back_ahead_of_each_window(rig
         assert set(pool.at()) == {Order(MONDAY + day * DAY + 18 * HOUR)}
         await until(rig, 24 * day + 22.001)
         assert (len(rig.jobs()), pool.at()) == (2 * day + 2, [])
+
+
+@simulated
+async def test_a_timed_bound_warns_if_the_limit_changes_before_its_end(rig):
+    await rig.start(f'[entries.e.limits]\nevery."{NIGHTS}" = {{ max_idle = 10 }}')
+    await until(rig, 12)
+    for body, fault in (
+        ({"max_idle": 50, "at_most": True, "ttl": "1d"}, "high"),
+        ({"max_idle": 50, "at_least": True, "ttl": "1d"}, "low"),
+        ({"max_idle": 50, "at_most": True, "ttl": "9h"}, None),
+        ({"max_idle": 5, "at_most": True, "ttl": "1d"}, None),
+    ):
+        reply = await command(rig, "set_selected_limits", "e", NewLimits(**body), dry_run=True)
+        expected = [f"2026-01-05 22:00:00 UTC it will be too {fault}"] if fault else []
+        assert [each.partition(" from ")[2] for each in reply.warnings] == expected

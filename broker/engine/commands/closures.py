@@ -90,6 +90,8 @@ class ClosureCommands(ControlCommands):
         for downtime in downtimes:
             if downtime.who != IN_FILE:
                 edit.lift(downtime)
+                if downtime.every and not where.every:
+                    edit.warn(f"this ends the whole series, every {downtime.every}", downtime.scope)
         return await self._conclude(edit, "cancel downtime", where.reason)
 
     async def resume(self, caller: Caller, where: Target, how: Explained) -> Change:

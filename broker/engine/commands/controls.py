@@ -28,7 +28,7 @@ from broker.engine.commands.tokens import Caller
 from broker.engine.engine import Engine
 from broker.model import controls as stored
 from broker.model import scopes
-from broker.model.controls import Control
+from broker.model.controls import IN_FILE, Control, signature
 from broker.model.decisions import Decision, Reason
 from broker.model.recurrence import Recurrence
 from broker.model.scopes import Scope
@@ -163,7 +163,11 @@ class ControlCommands(Commands):
         self._ledger.marks.expire_at(controls.expire(now))
         return Edit(caller, selected, how.dry_run, controls.draft() if how.dry_run else controls, now)
 
-    async def _finish(self, edit: Edit, action: str, reason: str) -> Change:
+    async def _finish(self, edit: Edit, action: str, reason: str, changed: Sequence[Changed] = ()) -> Change:
+        for verb, gone in (("replaces", edit.replaced), ("lifts", edit.lifted)):
+            for own in (each for each in gone if each.who not in (edit.caller.name, IN_FILE)):
+                what = f"override of {own.key}" if isinstance(own, stored.Override) else own.kind
+                edit.warn(f"this {verb} the {what} {signature(own)}", own.scope)
         if not edit.dry_run:
             for scope, detail in edit.audit.items():
                 self._record(edit.caller, action, scope, detail | {"reason": reason})
@@ -179,6 +183,7 @@ class ControlCommands(Commands):
             set=await shown(edit.added),
             lifted=await shown(edit.lifted),
             replaced=await shown(edit.replaced),
+            changed=changed,
             limits=await self._limits(edit.selected, controls),
             closures=[Closure.model_validate(each) async for at in related for each in controls.closures(at)],
             effects=await self._effects(controls, edit.selected) if edit.dry_run else [],

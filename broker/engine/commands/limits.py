@@ -31,6 +31,7 @@ from broker.model.controls import Override, signature
 from broker.model.limits import BUDGET, NO_LIMIT, OVERRIDE_KEYS
 from broker.model.scopes import Scope
 from broker.model.text import listed
+from broker.model.units import format_time
 from broker.policy.limits import Limit, Step, Value, size
 
 Expected = Mapping[str, Mapping[str, float | None]]
@@ -70,6 +71,11 @@ class NewLimits(with_limit_fields(Scheduled, _or_relative(Count))):  # type: ign
         return {
             key: Step.parse(each) if isinstance(each, str) else _exact(each) for key, each in given.items()
         }
+
+    def bounded(self, before: Value, wanted: Value) -> Value:
+        if self.at_least or self.at_most:
+            return (max if self.at_least else min)(before, wanted, key=size)
+        return wanted
 
     @model_validator(mode="after")
     def _is_a_change(self) -> Self:
@@ -136,7 +142,7 @@ class LimitCommands(ControlCommands):
             self._set(edit, replace(blank, scope=scope, key=key), asked, new)
             for scope, (key, asked) in product(edit.selected, values.items())
         ]
-        return await self._finish_limits(edit, "set limits", new.reason, changed)
+        return await self._finish(edit, "set limits", new.reason, changed)
 
     async def reset_limits(self, caller: Caller, scope: Scope, how: Reset) -> Change:
         """Go back to the file's limits in one scope."""
@@ -171,7 +177,7 @@ class LimitCommands(ControlCommands):
             shown = changed[-1].model_dump(mode="json")
             for side in ("before", "after"):
                 edit.audit[scope].setdefault(side, {})[key] = shown[side]
-        return await self._finish_limits(edit, "reset limits", where.reason, changed)
+        return await self._finish(edit, "reset limits", where.reason, changed)
 
     def _set(self, edit: Edit, override: Override, asked: Step | Value, new: NewLimits) -> Changed:
         """`override` lacks only its value."""
@@ -179,13 +185,21 @@ class LimitCommands(ControlCommands):
         adjusts = isinstance(asked, Step) or new.at_least or new.at_most
         # A standing adjustment must not undo what somebody has set for the next hours.
         beneath = adjusts and override.until is None
-        before = self._limit(edit, scope, key).replaced_by(override, beneath=beneath)
-        after = asked.applied(key, before) if isinstance(asked, Step) else asked
-        if new.at_least or new.at_most:
-            after = (max if new.at_least else min)(before, after, key=size)
+        old = self._limit(edit, scope, key)
+        before = old.replaced_by(override, beneath=beneath)
+        wanted = asked.applied(key, before) if isinstance(asked, Step) else asked
+        after = new.bounded(before, wanted)
         override = replace(override, value=_exact(after))
         if sets := after != before or not adjusts:
             edit.put(override, beneath=beneath)
+        if (new.at_least or new.at_most) and override.until and not override.every:
+            # One number cannot bound a limit that changes by itself meanwhile.
+            for then in old.ahead(override.until):
+                if (binds := after if sets else then.value) != (due := new.bounded(then.value, wanted)):
+                    side = "high" if size(binds) > size(due) else "low"
+                    text = f"only the present {key} was compared, and from {format_time(then.now)}"
+                    edit.warn(f"{text} it will be too {side}", scope)
+                    break
         limit = self._limit(edit, scope, key)
         changed = Changed(scope=scope, key=key, before=before, after=after, in_force=limit.value)
         if sets:
@@ -202,15 +216,6 @@ class LimitCommands(ControlCommands):
         if cover := _cover(override, limit):
             edit.warn(f"{key} is overlaid by {cover}", scope)
         return changed
-
-    async def _finish_limits(self, edit: Edit, action: str, reason: str, changed: list[Changed]) -> Change:
-        for verb, gone in (("replaces", edit.replaced), ("lifts", edit.lifted)):
-            for each in gone:
-                if isinstance(each, Override) and each.who != edit.caller.name:
-                    edit.warn(f"this {verb} the override of {each.key} {signature(each)}", each.scope)
-        reply = await self._finish(edit, action, reason)
-        reply.changed = changed
-        return reply
 
     def _overrides(self) -> list[Override]:
         return [each for each in self._ledger.controls if isinstance(each, Override)]
