@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Literal
 
+from broker.config.document import Raw
 from broker.config.errors import Problem
 from broker.config.fields import Scalar, Table
 from broker.config.glideinwms import Factory
@@ -120,6 +121,8 @@ class Config:
     upkeep: Upkeep = field(default_factory=Upkeep)  # From `[defaults]`, for pilots of deleted entries.
     # The files that define something, each with the `include` that names it. The main file has "".
     files: Mapping[Path, str] = field(default_factory=dict, compare=False)
+    # As they were read, so that an export can restore one that it is written over.
+    overlays: Mapping[Path, Raw] = field(default_factory=dict, compare=False, repr=False)
     warnings: tuple[Problem, ...] = field(default=(), compare=False)  # What overlays set in vain.
 
     def client(self, name: str) -> Client:

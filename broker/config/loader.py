@@ -85,6 +85,7 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
         glideinwms=single(Factory, "glideinwms") if "glideinwms" in files.single else None,
         downtimes=tuple(closure for closure, _ in downtimes),
         files=files.filled,
+        overlays={file: files.documents[file] for file in files.overlays},
         warnings=tuple(warnings),
     )
     for closure, origin in downtimes:

@@ -81,6 +81,17 @@ def test_operators_do_not_overwrite_each_other_unawares(daemons):
     assert [(each["before"], each["after"]) for each in reset["changed"]] == [(2, 4)]
 
 
+def test_operators_are_told_whose_closure_they_replace_or_lift(daemons):
+    daemon = daemons(small()).start()
+    bob = bearer(daemon, "bob", "operator")
+    for action, body in {"pause": {}, "downtime": {"every": "Sat", "start": "2031-03-01T00:00:00Z"}}.items():
+        assert daemon.request("POST", f"/api/v1/{action}?scope=*", body | {"reason": "disks"}, bob)[0] == 200
+    replaced = run(daemon, "downtime north --every Sat --start 2031-03-01 --for 1h")
+    assert "this replaces the downtime by bob (every Sat): disks" in replaced
+    assert "entries/south: this lifts the pause by bob: disks" in run(daemon, "resume south")
+    assert "the whole series, every Sat" in run(daemon, "downtime south --cancel --start 2031-03-01")
+
+
 def test_where_finds_the_members_of_a_list(daemons):
     config = small()
     for entry, value in {"north": "DUNE, CMS", "north2": "CMST1,CMS GPU", "south": " cms"}.items():
@@ -168,3 +179,35 @@ def test_exported_overrides_give_the_same_limits_as_an_overlay(daemons):
     }
     run(daemon, "limits reset north max_total")
     assert in_force() == expected
+
+
+def test_an_export_over_an_earlier_one_loses_nothing(daemons):
+    budget = {"budget": {"core_hours": 4, "period": "month"}}
+    daemon = daemons(small(clients={"astro": budget, "bio": budget}, broker={"overlay": ["*.local"]})).start()
+    overlay = daemon.folder / "limits.local"
+
+    def export_after(*changes):
+        for change in changes:
+            run(daemon, f"limits set {change}")
+        overlay.write_text("")  # As the shell does for `>`.
+        overlay.write_text(run(daemon, "limits export"))
+        run(daemon, "reload")
+        run(daemon, "limits reset --redundant")
+
+    export_after("north max_idle=1 max_total=none", "north max_held=2 --every Sat", "'clients/*' budget=5.5")
+    export_after("north south max_idle=3", "clients/bio budget=none")
+    assert not daemon.status()["overrides"]
+    assert tomllib.loads(overlay.read_text()) == {
+        "clients": {"astro": {"budget": {"core_hours": 5.5}}, "bio": {"budget": "none"}},
+        "entries": {
+            "north": {"limits": {"max_idle": 3, "max_total": "none", "every": {"Sat": {"max_held": 2}}}},
+            "south": {"limits": {"max_idle": 3}},
+        },
+    }
+
+    overlay.write_text("entries.north.priority = 3")
+    run(daemon, "reload")
+    overlay.write_text("")
+    refused = attempt(daemon, "limits export")
+    assert (refused.code, refused.out) == (1, "") and "such as entries.north.priority" in refused.err
+    assert attempt(daemon, "reload").code

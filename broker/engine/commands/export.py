@@ -1,14 +1,18 @@
 """Writes standing overrides as TOML, for an overlay of the configuration."""
 
+import os
 import re
-from collections.abc import Iterable
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 
 import tomlkit
 
 from broker.config.effective import Config
+from broker.config.errors import dotted
+from broker.config.merging import leaves
+from broker.engine.commands.errors import Conflict
 from broker.model.controls import Override
-from broker.model.limits import BUDGET
+from broker.model.limits import BUDGET, OVERRIDE_KEYS
 from broker.model.scopes import NAME_PATTERN
 from broker.model.units import format_time
 
@@ -19,19 +23,35 @@ _HEAD = """\
 
 
 def as_overlay(config: Config, overrides: Iterable[Override]) -> str:
-    lines, tables, homeless = [_HEAD], list[tuple[str, str]](), list[str]()
+    settings, homeless = dict(_from_emptied_overlays(config)), list[str]()
     for each in overrides:
         note = f"{each.who}, {format_time(each.at)}" + (f": {each.reason}" if each.reason else "")
         if lack := _lack(config, each):
             every = f" every {each.every}" if each.every else ""
             homeless.append(_comment(f"Left out, as {lack}: {each.key} = {_value(each)}{every} ({note})"))
         else:
-            path, key = _place(config, each)
-            header = ".".join(tomlkit.key(part).as_string() for part in path)
-            tables.append((header, f"{key} = {_value(each)}  {_comment(note)}"))
-    for header, own in groupby(sorted(tables), lambda each: each[0]):
-        lines += [f"[{header}]", *(line for _, line in own), ""]
-    return "\n".join([*lines, *homeless]).rstrip() + "\n"
+            settings[_key(config, each)] = f"{_value(each)}  {_comment(note)}"
+    tables = defaultdict[str, list[str]](list)
+    for key, text in sorted(settings.items()):
+        if key[:-1] not in settings:  # A budget that is lifted has no keys.
+            header = ".".join(tomlkit.key(part).as_string() for part in key[:-1])
+            tables[header].append(f"{key[-1]} = {text}\n")
+    blocks = (f"[{header}]\n{''.join(lines)}" for header, lines in sorted(tables.items()))
+    return "\n".join([_HEAD, *blocks, *homeless]).rstrip() + "\n"
+
+
+def _from_emptied_overlays(config: Config) -> Iterator[tuple[tuple[str, ...], str]]:
+    """`limits export > FILE` empties the file first, and with it what an earlier export put there."""
+    for path, document in config.overlays.items():
+        if not os.path.isfile(path) or path.stat().st_size:  # noqa: PTH113 - `Path.is_file` can raise.
+            continue
+        for key, value in leaves(document):
+            if key[-1] not in OVERRIDE_KEYS and key[-2:-1] != (BUDGET,):
+                raise Conflict(
+                    f"{path} is empty now, but had settings other than limits, such as {dotted(key)}. "
+                    "They hold until a restart: put the file back, and export to another"
+                )
+            yield key, f"{tomlkit.item(value).as_string()}  {_comment(f'Kept from {path.name}')}"
 
 
 def is_in_file(config: Config, override: Override) -> bool:
@@ -57,14 +77,15 @@ def _lack(config: Config, override: Override) -> str | None:
     return None
 
 
-def _place(config: Config, override: Override) -> tuple[list[str], str]:
-    """The table and the key."""
-    path = override.scope.split("/")
+def _key(config: Config, override: Override) -> tuple[str, ...]:
+    table = override.scope.split("/")
+    if override.every:
+        return (*table, "limits", "every", override.every, override.key)
     if override.key != BUDGET:
-        return [*path, "limits", *(("every", override.every) if override.every else ())], override.key
+        return (*table, "limits", override.key)
     if override.value is None:
-        return path, BUDGET
-    return [*path, BUDGET], config.budgets[override.scope].measure
+        return (*table, BUDGET)
+    return (*table, BUDGET, config.budgets[override.scope].measure)
 
 
 def _value(override: Override) -> str:
