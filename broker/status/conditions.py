@@ -1,7 +1,7 @@
 """All that can be wrong with the broker. Each kind of fault is one function, which sees only the picture."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -127,7 +127,10 @@ def backoffs(picture: Picture) -> Found:
                 details.append(Condition("error", "backoff", scope, text, [each.client]))
             clients = [each.client for each in own]
             yield Condition(
-                *("error", "backoff", scope, f"backed off for {', '.join(clients)}, because {own[0].reason}"),
+                "error",
+                "backoff",
+                scope,
+                f"backed off for {', '.join(clients)}, because {own[0].reason}",
                 clients,
                 hosts=entry.hosts(sub_entry),
                 count=len(own),
@@ -147,7 +150,10 @@ def credentials(picture: Picture) -> Found:
         elif each.expires_soon and each.expires:
             text = f"this {each.kind} expires in {format_duration(each.expires - picture.now)}"
             fault = Condition(
-                *("forecast", "credential", each.file, text),
+                "forecast",
+                "credential",
+                each.file,
+                text,
                 entries=each.entries,
                 cause=(files, "expires"),
                 reason=f"{each.file} expires at {format_time(each.expires)}",
@@ -169,7 +175,10 @@ def _held(picture: Picture) -> Found:
             [((_, reason), _)] = own.most_common(1)
             text = f"{own.total()} held" + ", and max_held is reached" * at_limit + (reason and f": {reason}")
             yield Condition(
-                *("error" if at_limit else "warning", "held", entry.scope_of(sub_entry), text),
+                "error" if at_limit else "warning",
+                "held",
+                entry.scope_of(sub_entry),
+                text,
                 sorted({client for client, _ in own}),
                 hosts=entry.hosts(sub_entry),
                 count=own.total(),
@@ -196,7 +205,9 @@ def _stalls(picture: Picture) -> Found:
                 continue
             where = tuple(hosts) if any(each.at_site for each in pilots) else queues
             yield Condition(
-                *("warning", "stall", scopes.sub_entry(entry.name, sub_entry)),
+                "warning",
+                "stall",
+                scopes.sub_entry(entry.name, sub_entry),
                 f"stalled for {', '.join(by_client)}: {idle} idle, and {reason}",
                 list(by_client),
                 hosts=hosts,
@@ -223,7 +234,9 @@ def failures(picture: Picture) -> Found:
         if entry and recent and pilot.id in ledger.health[key].latest_ids and entry.wants_pilots(key):
             reason, node = quoting("pilots fail", ending.message), ending.node or pilot.node
             yield Condition(
-                *("warning", "failed", entry.scope_of(key.sub_entry)),
+                "warning",
+                "failed",
+                entry.scope_of(key.sub_entry),
                 quoting("1 failed" + (node and f" on {node}"), ending.message),
                 [key.client],
                 hosts=entry.hosts(key.sub_entry),
@@ -240,7 +253,10 @@ def unmet(picture: Picture) -> Found:
         for decision in (each for each in entry.held_back if each.reason.code != "met"):
             reason, short = decision.reason, decision.wanted - decision.submit
             yield Condition(
-                *("unmet", reason.code, reason.scope, f"{short} more wanted, but {reason.text}"),
+                "unmet",
+                reason.code,
+                reason.scope,
+                f"{short} more wanted, but {reason.text}",
                 [decision.client],
                 [entry.name],
                 count=short,
@@ -268,7 +284,4 @@ def _gist_at(entry: EntryPicture, sub_entry: str, reason: str) -> str:
     return gist(reason, [*names, sub_entry] if len(entry.sub_entries) > 1 else names)
 
 
-_FAULTS: tuple[Callable[[Picture], Found], ...] = (
-    *(_database, sources, orders, backends, _budgets),
-    *(backoffs, credentials, _held, _stalls, _overlays),
-)
+_FAULTS = (_database, sources, orders, backends, _budgets, backoffs, credentials, _held, _stalls, _overlays)

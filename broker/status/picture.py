@@ -65,6 +65,9 @@ class EntryPicture:
     def shows(self, client: str) -> bool:
         return self.only is None or client in self.only
 
+    def allows(self, client: str) -> bool:
+        return self.settings is None or self.settings.allows(client)
+
     def places(self) -> list[Place]:
         return [each for each in self.engine.ledger.pilots.places(self.name) if self.shows(each.client)]
 
@@ -260,7 +263,9 @@ class Picture:
                 return True
             if self.only is not None and (notice.client or notice.ad) and notice.client not in self.only:
                 return False
-            return notice.entry in self.by_name if notice.entry or notice.ad else general
+            if notice.entry or notice.ad:
+                return notice.entry in self.by_name
+            return general and (not notice.client or any(each.allows(notice.client) for each in self.entries))
 
         return list(filter(bears, notices))
 

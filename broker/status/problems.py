@@ -6,12 +6,12 @@ from typing import get_args
 
 from broker.engine.commands.base import cooperatively
 from broker.model.scopes import Scope
+from broker.model.text import listed
 from broker.status.conditions import Condition, failures, faults, unmet
 from broker.status.picture import Picture
 from broker.status.replies import FaultCode, Problem, ProblemLevel
 
 _LEVELS, _CODES = get_args(ProblemLevel), get_args(FaultCode)
-_MOST_NODES = 3
 _INTENDED = ("paused", "downtime")
 # By the code of a fault: the reason for which it holds back requests.
 _CONSEQUENCE = {"backend": "unlisted", "database": "unlisted", "held": "max_held"}
@@ -37,7 +37,7 @@ async def problems(picture: Picture) -> list[Problem]:
             found.append(each)
     groups: dict[Hashable, list[Condition]] = defaultdict(list)
     for number, each in enumerate(found):
-        groups[each.cause or number].append(each)
+        groups[number if each.cause is None else each.cause].append(each)
     merged = [_merged(picture, group) async for group in cooperatively(groups.values())]
     return sorted(merged, key=lambda each: (rank(each), -len(each.entries)))
 
@@ -85,10 +85,8 @@ def _text(group: Sequence[Condition]) -> str:
     backed_off = len({each.scope for each in group if each.code == "backoff"})
     at_limit = all(each.level == "error" for each in group if each.code == "held")
     nodes = [node for node, _ in Counter(node for each in group for node in each.nodes).most_common()]
-    others = f" and {len(nodes) - _MOST_NODES} more" * (len(nodes) > _MOST_NODES)
     effects = {
-        "failed": f"{counts['failed']} failed"
-        + f" on {', '.join(nodes[:_MOST_NODES])}{others}" * bool(nodes),
+        "failed": f"{counts['failed']} failed" + (f" on {listed(nodes)}" if nodes else ""),
         "backoff": f"{backed_off} sub-entries backed off" if backed_off > 1 else "backed off",
         "held": f"{counts['held']} held" + ", and max_held is reached" * at_limit,
         "stall": f"{counts['stall']} idle are stalled",

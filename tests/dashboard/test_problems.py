@@ -177,6 +177,26 @@ async def test_why_gives_only_the_notices_that_bear_on_its_entry(rig):
 
 
 @simulated
+async def test_why_leaves_out_the_jobs_of_a_client_that_the_entry_does_not_allow(rig):
+    static = '[[demand]]\ntype = "static"\nclient = "a"\nentry = "open"\nidle = 0\n'
+    await rig.start(static + '[entries]\nopen = {}\nclosed.allowed_clients = ["a"]')
+    [source] = rig.ledger.demand.sources
+    rig.ledger.demand.read(source, Reading((), [Notice("7 jobs fit no entry", "b")]), None)
+    for entry, shown in (("open", True), ("closed", False)):
+        assert any(each.client == "b" for each in await findings(rig, entry)) == shown
+
+
+@simulated
+async def test_pilots_that_are_held_without_a_reason_are_one_problem(rig):
+    await rig.start("[entries]\na = {}\nb = {}")
+    for entry in "ab":
+        await rig.ask(1, entry)
+    rig.hold(rig.jobs(), "")
+    await rig.wait(11)
+    assert [each.text for each in (await status(rig)).problems] == ["2 held: no reason is given"]
+
+
+@simulated
 async def test_a_validation_failure_has_its_test_detail_and_node_until_pilots_do_well(rig):
     def fail(jobs, node):
         for job in jobs:
