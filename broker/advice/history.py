@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from sqlalchemy import Connection
 
 from broker.model import scopes
+from broker.model.pilots import Place
 from broker.model.records import Pilot
 from broker.model.scopes import Scope
 from broker.policy.usage import Usage, total, usage_of
@@ -67,16 +68,22 @@ class History:
 
     @cached_property
     def waits(self) -> list[float]:
-        return [each.started - each.submitted for each in self.lives if each.started is not None]
+        """Of the pilots that started in the period."""
+        return [at - each.submitted for each in self.lives if (at := each.started) and at >= self.since]
+
+    @cached_property
+    def places(self) -> list[Place]:
+        found = set(map(attrgetter("backend", "entry", "sub_entry", "client"), self.lives))
+        return [Place(*each) for each in found]
 
     def usage(self) -> Usage:
         """An estimate for all pilots."""
         return total(Usage._make(part * each.stands_for for part in each.usage) for each in self.sample)
 
     def after(self, since: float) -> Self:
+        """That older pilots had work does not show that those which a new limit let in have."""
         lives = [each for each in self.lives if (each.ended or self.now) > since]
-        ids = {each.id for each in lives}
-        sample = [each for each in self.sample if each.pilot.id in ids]
+        sample = [each for each in self.sample if each.pilot.submitted >= since]
         return replace(self, since=max(since, self.since), lives=lives, sample=sample)
 
     def by_sub_entry(self, entry: str) -> Iterator[Self]:
@@ -86,7 +93,7 @@ class History:
         return (self._part(scopes.entry_client(entry, name), "client") for name in self._names("client"))
 
     def _names(self, field: str) -> list[str]:
-        return sorted(set(map(attrgetter(field), self.lives)))
+        return sorted(set(map(attrgetter(field), self.places)))
 
     def _part(self, scope: Scope, field: str) -> Self:
         name_of, name = attrgetter(field), scope.names[field]

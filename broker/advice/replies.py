@@ -67,9 +67,9 @@ async def advice(broker: Broker, where: Period) -> Advice:
     histories, since = await broker.read(
         partial(read_histories, entries=names, since=now - where.within, now=now)
     )
-    items, judged, unjudged = [], 0, []
+    items, judged, unjudged, chosen = [], 0, [], set(selected or ())
     async for name in cooperatively(entries):
-        review, history = Review(engine, name), histories.get(name)
+        review, history = Review(engine, name, chosen), histories.get(name)
         if not review.is_open(scopes.entry(name)):
             continue
         if history and can_judge(history):

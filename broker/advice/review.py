@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
 from broker.advice import rules
 from broker.advice.history import History
@@ -16,6 +17,7 @@ from broker.model.scopes import Scope
 class Review:
     engine: Engine
     entry: str
+    selected: set[Scope]  # Empty for all.
 
     def is_open(self, scope: Scope) -> bool:
         """A downtime passes. A pause or a drain is an operator's judgement already."""
@@ -28,34 +30,57 @@ class Review:
         return all(each.kind is ClosureKind.DOWNTIME for each in self.engine.ledger.controls.closures(scope))
 
     def proposals(self, whole: History) -> Iterator[Proposal]:
-        if useless := list(rules.no_work(whole)):
+        if self._is_selected(whole) and (useless := list(rules.no_work(whole))):
             yield from useless
             return
-        yield from self._for_limits(whole)
-        for part in (*whole.by_sub_entry(self.entry), *whole.by_client(self.entry)):
-            if self.is_open(part.scope):
-                yield from list(rules.no_work(part)) or [*self._for_limits(part), *self._for_glideins(part)]
+        parts = [*whole.by_sub_entry(self.entry), *whole.by_client(self.entry)]
+        # One max_idle for the whole entry, where that will do.
+        queues = [whole] if self._is_selected(whole) and rules.is_one_queue(whole) else parts
+        for history in (whole, *parts):
+            if not (self.is_open(history.scope) and self._is_selected(history)):
+                continue
+            if history is not whole and (useless := list(rules.no_work(history))):
+                yield from useless
+                continue
+            yield from self._max_total(history)
+            if any(history is each for each in queues):
+                yield from self._max_idle(history)
+            yield from self._idle_timeout(history)
 
     def limit(self, scope: Scope, key: str) -> int | None:
-        limit = self.engine.ledger.controls.limits(self.engine.config, scope).get(key)
-        return None if limit is None or limit.value is None else int(limit.value)
+        value = self.engine.ledger.controls.limit(self.engine.config, scope, key).value
+        return None if value is None else int(value)
 
-    def _for_limits(self, whole: History) -> Iterator[Proposal]:
+    def _scopes_of(self, history: History) -> list[set[Scope]]:
+        """For each of its places."""
+        return [set(self.engine.config.scopes_of(place)) for place in history.places]
+
+    def _is_selected(self, history: History) -> bool:
+        """Only if all of its pilots are."""
+        return not self.selected or all(self.selected & own for own in self._scopes_of(history))
+
+    def _max_total(self, whole: History) -> Iterator[Proposal]:
         scope, limit = whole.scope, self.limit(whole.scope, "max_total")
         if limit and self._may_want_more(scope, limit) and (history := self._since_set(whole, "max_total")):
-            yield from rules.max_total(history, limit)
-        if not scope.sub_entry and not scope.client and (history := self._since_set(whole, "max_idle")):
-            yield from rules.max_idle(
-                history, self.limit(scope, "max_idle"), self.engine.config.broker.interval
-            )
+            around = product(sorted(set.intersection(*self._scopes_of(history))), ("max_total", "max_cores"))
+            others = {each: value for each in around if (value := self.limit(*each)) is not None}
+            others.pop((scope, "max_total"))
+            yield from rules.max_total(history, limit, others, self.engine.config.broker.interval)
+
+    def _max_idle(self, whole: History) -> Iterator[Proposal]:
+        closures = map(self.engine.ledger.controls.closures, set.union(*self._scopes_of(whole)))
+        if any(each.active for own in closures for each in own):  # No wonder that its queue stands still.
+            return
+        if (history := self._since_set(whole, "max_idle")) and rules.is_one_queue(history):
+            limit = self.limit(whole.scope, "max_idle")
+            yield from rules.max_idle(history, limit, self.engine.config.broker.interval)
 
     def _since_set(self, history: History, key: str) -> History | None:
-        """What has happened since an operator set the limit. One that was set for a while is left to them."""
-        limit = self.engine.ledger.controls.limits(self.engine.config, history.scope).get(key)
-        if limit and limit.override:
-            if limit.override.until is not None or limit.override.every:
-                return None
-            history = history.after(limit.override.at)
+        """What has happened since an operator set the limit. One that changes with time is left to them."""
+        limit = self.engine.ledger.controls.limit(self.engine.config, history.scope, key)
+        if any(each.until is not None or each.every for each in limit.layers):
+            return None
+        history = history.after(limit.override.at) if limit.override else history
         return history if rules.can_judge(history) else None
 
     def _may_want_more(self, scope: Scope, limit: int) -> bool:
@@ -64,7 +89,7 @@ class Review:
         totals = [added_up(own)[1] for client, own in by_client.items() if scope.client in (None, client)]
         return None in totals or sum(filter(None, totals)) != limit
 
-    def _for_glideins(self, history: History) -> Iterator[Proposal]:
+    def _idle_timeout(self, history: History) -> Iterator[Proposal]:
         if client := history.scope.client:
             launches = (
                 sub.launch(client) for sub in self.engine.config.entries[self.entry].sub_entries.values()

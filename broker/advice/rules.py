@@ -1,16 +1,20 @@
 """One function for each setting that the history can show to be wrong. docs/advice.md has the thresholds."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from math import ceil
 from statistics import fmean, linear_regression, median, pstdev
 from typing import Literal, NamedTuple
 
 from broker.advice.history import History, Sampled, steps
+from broker.model.health import health_key
 from broker.model.pilots import Outcome, State
 from broker.model.scopes import Scope
+from broker.model.text import listed
 from broker.model.units import format_duration
 from broker.policy.usage import cores_of, time_run
+from broker.store.lives import Life
 
 Code = Literal["max_total", "max_idle", "idle_timeout", "no_work"]
 
@@ -18,8 +22,7 @@ LEAST_PILOTS = 10
 _QUICK_START = 900
 _LONG_RUN = 2700  # A glidein without work leaves well before this, usually after 20 minutes.
 _LEAST_IDLE = 10
-# A glidein needs a few negotiation cycles to get its first job. Beyond the default, waiting gains little.
-_SHORTEST_TIMEOUT, _LONGEST_TIMEOUT = 300, 1200
+_SHORTEST_TIMEOUT = 300  # A glidein needs a few negotiation cycles to get its first job.
 
 
 class Proposal(NamedTuple):
@@ -47,6 +50,9 @@ def no_work(history: History) -> Iterator[Proposal]:
     wasted = _core_hours(useless)
     if _pilots(useless) < 0.9 * _pilots(known) or wasted < 0.9 * _core_hours(known):
         return
+    tried, in_vain = (Counter(health_key(each.pilot.place) for each in group) for group in (known, useless))
+    if any(count > 1 and in_vain[place] < count / 2 for place, count in tried.items()):
+        return  # A pause would also stop a small sub-entry or client that does well.
     empty = [each for each in useless if not _failed(each) and each.usage.empty]
     ways = {"left without a payload": _pilots(empty), "failed": _pilots(useless) - _pilots(empty)}
     how = " and ".join(f"{count:,} {way}" for way, count in ways.items() if count)
@@ -61,20 +67,30 @@ def no_work(history: History) -> Iterator[Proposal]:
     )
 
 
-def max_total(history: History, limit: int) -> Iterator[Proposal]:
-    if not limit or len(history.lives) < limit or len(history.waits) < LEAST_PILOTS:
+def max_total(
+    history: History, limit: int, others: Mapping[tuple[Scope, str], int], interval: float
+) -> Iterator[Proposal]:
+    """`others` are the other `max_total` and `max_cores` in which all these pilots count."""
+    if len(history.lives) < limit or len(history.waits) < LEAST_PILOTS:
         return
     alive = steps((max(each.submitted, history.start), each.ended or history.now) for each in history.lives)
     # A pilot is replaced a moment after it ends. Above the limit, another one was in force.
     at_limit = sum(each.end - each.start for each in alive if 0.9 * limit <= each.pilots <= limit)
-    if at_limit < history.length / 4 or limit not in (each.pilots for each in alive):
+    if at_limit < max(history.length / 10, 60 * interval) or limit not in (each.pilots for each in alive):
         return
-    queued = sum(end - start for start, end in _queued(history))
+    queued = sum(_time_before_start(each, history) for each in history.lives)
     lived, wait = sum(each.pilots * (each.end - each.start) for each in alive), median(history.waits)
     if wait > _QUICK_START or queued > lived / 3 or not (busy := _busy(history)):
         return
-    higher = ceil(limit * 1.5)
-    gain = (higher - limit) * fmean(cores_of(each.pilot) or 1 for each in history.sample) * at_limit / 3600
+    higher, cores = ceil(limit * 1.5), fmean(cores_of(each.pilot) or 1 for each in history.sample)
+    gain, needed = (
+        (higher - limit) * cores * at_limit / 3600,
+        {"max_total": higher, "max_cores": higher * cores},
+    )
+    too_low = [
+        f"{key} of {scope} ({value:,})" for (scope, key), value in others.items() if value < needed[key]
+    ]
+    also = f" For that, also raise {listed(too_low)}." if too_low else ""
     yield Proposal(
         "max_total",
         history.scope,
@@ -82,7 +98,7 @@ def max_total(history: History, limit: int) -> Iterator[Proposal]:
         f"raise max_total from {limit:,} to {higher:,}",
         f"It stood at its limit for {at_limit / history.length:.0%} of the time {_lately(history)}. "
         f"Half of its {len(history.waits):,} pilots started within {format_duration(wait)}, and {busy}.",
-        f"Would have run up to {_hours(gain)} more, if the site has room and allows it.",
+        f"Would have run up to {_hours(gain)} more, if the site has room and allows it.{also}",
         gain,
     )
 
@@ -96,12 +112,14 @@ def max_idle(history: History, limit: int | None, interval: float) -> Iterator[P
     window = max(min(median(runs or [3600]), 3600), 10 * interval)
     most = max((bisect_right(starts, at + window) - index for index, at in enumerate(starts)), default=0)
     lower = max(2 * most, _LEAST_IDLE)
-    if history.length < 6 * window or depth < 2 * lower:
+    # Long pilots end in waves, and between two of them a site starts none.
+    turnover = median([time_run(each.pilot, history.now) or 0 for each in history.sample] or [0])
+    if history.length < max(6 * window, turnover) or depth < 2 * lower:
         return
-    delay = _own_delay(history, queued) if starts else 0
+    delay = _own_delay(history, queued)
     # Where a site makes each pilot wait, however few are queued, a shorter queue would start fewer.
     lower = max(lower, ceil(depth / 2 if delay is None else 2 * delay * len(starts) / history.length))
-    if depth < 1.5 * lower or (limit is not None and limit < 2 * lower):
+    if depth < 1.5 * lower or (limit is not None and limit < 1.5 * lower):
         return
     wait = f"; half waited over {format_duration(median(history.waits))}" if starts else ""
     unsure = " Its queue was never short, so this only halves it: undo it if fewer pilots then run."
@@ -118,14 +136,27 @@ def max_idle(history: History, limit: int | None, interval: float) -> Iterator[P
     )
 
 
+def is_one_queue(history: History) -> bool:
+    """Whether pilots move up about as fast at each sub-entry and for each client.
+
+    If not, the slow ones would fill a lower `max_idle`, and leave no room for the others.
+    """
+    waited, started = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for each in history.lives:
+        waited[each.sub_entry, each.client] += round(_time_before_start(each, history))
+        started[each.sub_entry, each.client] += (each.started or 0) >= history.start
+    per_start = [seconds / (started[place] or 1) for place, seconds in waited.items()]
+    return max(per_start) <= 3 * min(per_start)
+
+
 def idle_timeout(history: History, timeout: float) -> Iterator[Proposal]:
     """For one client's glideins. Keeping one is worth about as long as a new one takes to come."""
     ended = [each for each in history.sample if each.pilot.work and each.pilot.work.final]
-    if len(ended) < LEAST_PILOTS:
+    if len(ended) < LEAST_PILOTS or not history.waits:
         return
     startup = median(each.usage.startup / (cores_of(each.pilot) or 1) for each in ended)
     lead_time = median(history.waits) + startup
-    shorter = min(max(ceil(lead_time / 60) * 60, _SHORTEST_TIMEOUT), _LONGEST_TIMEOUT)
+    shorter = max(ceil(lead_time / 60) * 60, _SHORTEST_TIMEOUT)
     spared = [(each, seconds) for each in ended if (seconds := min(_last_idle(each), timeout) - shorter) > 0]
     saved = sum(seconds * (cores_of(each.pilot) or 1) * each.stands_for for each, seconds in spared) / 3600
     if timeout < 2 * shorter or not spared or saved < _core_hours(ended) / 10:
@@ -172,6 +203,11 @@ def _busy(history: History) -> str:
         )
     run = median(time_run(each.pilot, history.now) or 0 for each in history.sample)
     return f"though they report no work, half ran for over {format_duration(run)}" if run >= _LONG_RUN else ""
+
+
+def _time_before_start(life: Life, history: History) -> float:
+    """Within the period, idle or held."""
+    return max((life.started or life.ended or history.now) - max(life.submitted, history.start), 0)
 
 
 def _queued(history: History) -> list[tuple[float, float]]:

@@ -84,6 +84,8 @@ def _with_overlay(config: "Config", overlay: Path) -> "Config":
 
     from broker.parts import load_checked
 
+    if not overlay.is_file():
+        bad_usage(f"{overlay} does not exist, or is not a file.")
     main = tomlkit.parse(config.path.read_text("utf-8-sig")).unwrap()
     main.setdefault("broker", {})["overlay"] = [*config.broker.overlay, glob.escape(str(overlay.absolute()))]
     return load_checked(config.path, {config.path: tomlkit.dumps(main)}).config

@@ -12,6 +12,7 @@ _pilots = pilots.c
 
 class Life(NamedTuple):
     id: int
+    backend: str
     entry: str
     sub_entry: str
     client: str

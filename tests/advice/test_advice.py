@@ -10,13 +10,15 @@ from broker.advice import history
 from broker.advice.replies import Period, advice
 from broker.model import scopes
 from broker.model.controls import Closure, ClosureKind, Override
+from broker.model.pilots import State
+from broker.model.recurrence import Recurrence
 from broker.simulator.pools import Pools
 from broker.simulator.scenario import load_scenario
 from broker.simulator.virtual import run_virtually
 from broker.simulator.world import World
 from tests.dashboard.trouble import broker_of
-from tests.engine.rig import simulated
-from tests.web.operating import data
+from tests.engine.rig import HEAD, simulated
+from tests.web.operating import attempt, data
 
 HOUR = 3600
 CONFIG = """
@@ -63,6 +65,17 @@ async def advice_after(rig, config, scenario):
 
 async def advised(rig, **query):
     return await advice(broker_of(rig), Period(**query))
+
+
+async def start_slowly(rig, text):
+    """For histories of days."""
+    rig.path.write_text(HEAD.replace('"10s"', '"5m"').replace('"10h"', '"48h"') + text)
+    await rig.start()
+
+
+async def take(rig, item):
+    [(key, value)] = item.change.limits.items()
+    await rig.control(Override(scopes.Scope.parse(item.scope), key, Decimal(value), "ann", rig.clock.time()))
 
 
 @pytest.mark.parametrize(
@@ -113,10 +126,22 @@ def test_a_wrong_setting_is_found_and_its_advice_improves_the_simulation(
     assert is_better(old, new)
 
 
+def test_a_missing_overlay_is_not_blamed_on_the_configuration(tmp_path):
+    config, _ = load(tmp_path, *case(1, STATIC % 1, EXECUTABLE, "slots = 1"))
+    done = attempt(
+        None, "simulate --versus-overlay no.toml", tmp_path / "scenario.toml", "--config", config.path
+    )
+    assert (done.code, done.err) == (2, "no.toml does not exist, or is not a file.\n")
+
+
 @pytest.mark.parametrize(
     "texts",
     [
         pytest.param(case(1000, POOL, GLIDEIN % "1h", 'wait = "1m"', TRICKLE), id="told to leave when idle"),
+        pytest.param(
+            case(1000, f"{POOL}, {STATIC % 4}", GLIDEIN % "1h", 'wait = "2h"', TRICKLE, hours=24),
+            id="a new glidein would take longer than the timeout",
+        ),
         pytest.param(case(1000, STATIC % 5, EXECUTABLE, "slots = 10"), id="limits that nothing reaches"),
         pytest.param(
             case(20, STATIC % 20, EXECUTABLE, "slots = 10"), id="at its limit, but the site is full"
@@ -221,3 +246,81 @@ async def test_a_long_history_is_cut_by_time_and_a_sample_stands_for_it(rig, mon
     hours = (rig.clock.time() - reply.since) / HOUR
     assert hours == pytest.approx(5.5, abs=0.6)
     assert [each.core_hours for each in reply.advice] == [pytest.approx(10 * hours, rel=0.05)]
+
+
+@simulated
+async def test_a_stuck_gateway_gets_its_own_max_idle_so_that_the_others_keep_running(rig):
+    await start_slowly(rig, "[entries.e]\nlimits.max_idle = 200\nsub_entries = { slow = {}, stuck = {} }")
+    rig.site("slow", slots=40, runtime=HOUR, wait=60)
+    await rig.ask(180)
+    await rig.wait(24 * HOUR)
+    [found] = (await advised(rig)).advice
+    assert (found.code, found.scope) == ("max_idle", "entries/e/sub_entries/stuck")
+    await take(rig, found)
+    await rig.wait(12 * HOUR)
+    assert rig.spread(state=State.RUNNING) == {"slow": 40}
+
+
+@simulated
+async def test_a_queue_that_stands_still_in_a_downtime_or_between_waves_is_left_alone(rig):
+    await start_slowly(rig, "[entries]\ne = {}\ndown = {}")
+    rig.site(slots=100, runtime=48 * HOUR, wait=HOUR)
+    await rig.ask(60)
+    await rig.ask(60, "down")
+    await rig.wait(40 * HOUR)
+    assert [each.entry for each in (await advised(rig, within="24h")).advice] == ["down"]
+    await rig.control(Closure(scopes.entry("down"), ClosureKind.DOWNTIME, "ann", rig.clock.time()))
+    assert (await advised(rig, within="24h")).advice == []
+
+
+@simulated
+async def test_a_limit_that_binds_only_by_day_is_found_with_the_next_one_unless_it_recurs(rig):
+    await start_slowly(rig, "[entries.e]\nlimits = { max_total = 10, max_cores = 12 }")
+    rig.site(slots=100, runtime=HOUR, wait=60)
+    for idle, hours in [(9, 4), (0, 20)] * 3:
+        await rig.ask(idle)
+        await rig.wait(hours * HOUR)
+    [found] = (await advised(rig)).advice
+    assert found.effect.endswith("also raise max_cores of entries/e (12).")
+    weekends = Recurrence.parse("Sat,Sun")
+    await rig.control(Override(scopes.entry("e"), "max_total", Decimal(40), "ann", 0, every=weekends))
+    assert (await advised(rig)).advice == []
+
+
+@simulated
+async def test_a_raise_is_judged_by_the_pilots_that_it_let_in(rig):
+    await start_slowly(rig, "[entries.e]\nlimits.max_total = 40")
+    rig.site(slots=100, runtime=48 * HOUR, wait=60)
+    await rig.ask(30)
+    await rig.wait(10 * HOUR)
+    await take(rig, *(await advised(rig)).advice)
+    rig.site(slots=100, runtime=20 * 60, wait=60)  # The new ones find no work.
+    for wait in (600, 6 * HOUR):
+        await rig.wait(wait)
+        assert (await advised(rig)).advice == []
+
+
+@simulated
+async def test_a_clients_selection_gets_no_advice_on_other_clients(rig):
+    await start_slowly(rig, "[entries.e]\nclient_limits.max_total = 10")
+    rig.site(slots=100, runtime=HOUR, wait=60)
+    for client in "ab":
+        await rig.ask(9, client=client)
+    await rig.wait(10 * HOUR)
+    for scope, clients in (("e", "ab"), ("clients/b", "b")):
+        found = (await advised(rig, scope=[scope])).advice
+        assert sorted(each.scope for each in found) == [f"entries/e/clients/{name}" for name in clients]
+
+
+@simulated
+async def test_a_pause_spares_a_small_gateway_that_does_well(rig):
+    await rig.start(
+        '[entries.e]\nsub_entries = { good = {}, bad = {} }\nbackoff = { first = "1m", ceiling = "1m" }'
+    )
+    rig.site("good", slots=1, runtime=5)
+    await rig.ask(4)
+    await rig.wait(60)
+    rig.site("good", slots=0)
+    rig.site("bad", slots=2, failures=1)
+    await rig.wait(4 * HOUR)
+    assert [each.scope for each in (await advised(rig)).advice] == ["entries/e/sub_entries/bad"]

@@ -9,6 +9,7 @@ from broker.model.records import AuditRecord, BatchRecord, Event, Pilot, Terms
 from broker.model.scopes import Scope
 from broker.store import history, queries, samples
 from broker.store.changes import Changes
+from broker.store.lives import read_lives
 from broker.store.retention import Expiry, unknown_batches
 from broker.store.samples import SERIES, Sample
 
@@ -59,6 +60,14 @@ async def test_events_and_the_audit_are_read_back(filled):
 @pytest.mark.usefixtures("filled")
 async def test_a_period_has_the_pilots_that_were_alive_in_it(location, since, until, ids):
     assert sorted(pilot.id for pilot in history.read_pilots(location, since, until)) == ids
+
+
+@pytest.mark.parametrize(
+    ("entries", "most", "ids", "since"), [(None, 9, [1, 2], 3), (["e"], 0, [2], 5), (["other"], 9, [], 3)]
+)
+async def test_lives_are_read_from_a_later_time_if_too_many_have_ended(filled, entries, most, ids, since):
+    lives, start = await filled.read(partial(read_lives, entries=entries, since=3, most=most))
+    assert (sorted(each.id for each in lives), start) == (ids, since)
 
 
 async def test_old_rows_go_only_once_they_are_exported(filled):
