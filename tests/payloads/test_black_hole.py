@@ -55,6 +55,25 @@ def test_a_job_under_a_wrapper_in_doubt_keeps_its_input_environment_signals_and_
     assert user.outputs() == ["input\n/mine:/usr/bin mine\n"]
 
 
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        'exec "$_CONDOR_SCRATCH_DIR/${1##*/}" >log',  # As one that maps the sandbox into a container.
+        'grep -q input in || exit 1\nexec "$@" >log',
+    ],
+    ids=["finds the program by name", "needs an input"],
+)
+def test_testing_a_wrapper_neither_runs_a_failed_job_again_nor_changes_its_files(node, user, wrapper):
+    (job := node.folder / "job").write_text(f"#!/bin/sh\necho ran | tee -a {node.folder}/runs\nexit 1\n")
+    job.chmod(0o755)
+    (node.folder / "in").write_text("input\n")
+    user.submit(executable=job, transfer_executable="true", transfer_input_files="in")
+    node.start(settings=with_wrapper(node, wrapper))
+    eventually(lambda: user.history("ExitCode") or node.process.poll() is not None)
+    assert [(node.folder / name).read_text() for name in ("runs", "log")] == ["ran\n"] * 2
+    assert user.history("ExitCode") == [{"ExitCode": 1}]
+
+
 def test_a_node_that_breaks_later_lets_its_running_payload_finish(node, user):
     broken, done = node.folder / "broken", node.folder / "done"
     user.submit(script=f"touch {broken}; until test -e {done}; do sleep 0.1; done; echo ok")

@@ -1,19 +1,32 @@
 # Stands in front of the operator's USER_JOB_WRAPPER, so that a broken one costs no job.
 # While the file "wrapper_in_doubt" says why, a job that the wrapper did not start goes back to its queue.
 
-# Runs the wrapper on the same arguments in the same sandbox, but with a program that cannot fail.
+# copy_sandbox PROGRAM: prints a new folder with the sandbox's small files, where PROGRAM is an empty script.
 # shellcheck disable=SC2329  # Part of job_wrapper.
-run_stand_in() {
-  local folder status
-  folder=$(PATH=$glidein_path mktemp -d "$_CONDOR_SCRATCH_DIR/.glidein.XXXXXX") || return
-  echo '#!/bin/sh' >"$folder/${1##*/}"
-  PATH=$glidein_path chmod +x "$folder/${1##*/}"
-  _CONDOR_WRAPPER_ERROR_FILE=$folder/.error "$(PATH=$glidein_path type -P timeout)" -k 5 "$glidein_quick_seconds" \
-    "$glidein_wrapper" "$folder/${1##*/}" "${@:2}"
-  status=$?
-  PATH=$glidein_path rm -rf "$folder"
-  return "$status"
-} </dev/null &>/dev/null
+copy_sandbox() {
+  local PATH=$glidein_path copy file
+  copy=$(mktemp -d "$_CONDOR_SCRATCH_DIR/.glidein.XXXXXX") || return
+  for file in "$_CONDOR_SCRATCH_DIR"/{*,.*}; do
+    [[ -f $file && ${file##*/} != "$1" ]] && (($(stat -Lc %s "$file") < 1 << 20)) && cp -p "$file" "$copy"
+  done
+  echo '#!/bin/sh' >"$copy/$1"
+  chmod +x "$copy/$1"
+  echo "$copy"
+}
+
+# Runs the wrapper on the same arguments, but with a program that cannot fail.
+# In the real sandbox it could find the job's program and run it again, or overwrite the job's output.
+# shellcheck disable=SC2329  # Part of job_wrapper.
+run_stand_in() (
+  local sandbox=$_CONDOR_SCRATCH_DIR copy variable
+  copy=$(copy_sandbox "${1##*/}") && cd "$copy" || exit
+  trap 'PATH=$glidein_path rm -rf "$copy"' EXIT
+  for variable in $(compgen -e); do
+    [[ ${!variable} != "$sandbox" ]] || export "$variable=$copy"
+  done
+  _CONDOR_WRAPPER_ERROR_FILE=$copy/.error "$(PATH=$glidein_path type -P timeout)" -k 5 "$glidein_quick_seconds" \
+    "$glidein_wrapper" "$copy/${1##*/}" "${@:2}"
+) </dev/null &>/dev/null
 
 # The environment is the job's, so its PATH stays as it is.
 # shellcheck disable=SC2329  # It becomes the program job_wrapper.
@@ -61,7 +74,7 @@ install_wrapper() {
   [[ $glidein_wrapper ]] || return 0
   write_program job_wrapper "$(
     declare -p glidein_dir glidein_path glidein_wrapper glidein_quick_seconds
-    declare -f run_stand_in run_wrapper trust_wrapper hand_back
+    declare -f copy_sandbox run_stand_in run_wrapper trust_wrapper hand_back
   )" 'run_wrapper "$@"'
   echo "USER_JOB_WRAPPER = $glidein_dir/job_wrapper" >>"$CONDOR_CONFIG"
 }
