@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from broker.accounting.plots import Plot, page
 from broker.accounting.sizing import Saving, Sizing
 from broker.accounting.totals import Faults, Key, Totals, sum_of
+from broker.model.text import listed
 from broker.model.units import format_duration, iso_duration, megabytes
 from broker.policy.usage import USES, Usage
 
@@ -198,9 +199,8 @@ def _with_nodes_folded(failures: Counter[Key]) -> Counter[Key]:
         causes[key[:-1]][key[-1] or UNKNOWN] = failures[key]
     folded = Counter[Key]()
     for cause, nodes in causes.items():
-        named = ", ".join(f"{node} ({count:,})" for node, count in list(nodes.items())[:_NODES_NAMED])
-        more = f" and {len(nodes) - _NODES_NAMED:,} more" if len(nodes) > _NODES_NAMED else ""
-        folded[*cause, named + more if len(nodes) > 1 else next(iter(nodes))] = sum(nodes.values())
+        named = listed((f"{node} ({count:,})" for node, count in nodes.items()), _NODES_NAMED)
+        folded[*cause, named if len(nodes) > 1 else next(iter(nodes))] = sum(nodes.values())
     return folded
 
 

@@ -7,7 +7,9 @@ from functools import lru_cache
 _ANY = "*"
 _PARTICULARS = re.compile(
     r"""
-    (?P<kept> \b(?:exit\ status|(?:sub)?code|errno|signal|http)\W{1,3}\d{1,3}\b )  # These tell causes apart.
+    (?P<kept>  # These tell causes apart.
+        \b(?:exit\ status|(?:sub)?code|errno|signal|http)\W{1,3}\d{1,3}\b | \bvalidation\ failed\ in\ \S+
+    )
     | \b(?:mon|tue|wed|thu|fri|sat|sun)\b(?=,?\ (?:\d|[a-z]{3}\ +\d))
     | \b(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)\b(?=\ +\d)
     | (?:(?<=://)|(?<=@)) [\w.-]+

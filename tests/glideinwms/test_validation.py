@@ -1,6 +1,7 @@
 """A pilot that fails validation at a CE, as each command shows it."""
 
 import json
+import re
 
 from tests.daemon import static
 from tests.glideinwms.factory import startup_result
@@ -37,6 +38,29 @@ def test_a_validation_failure_shows_its_test_detail_and_node_everywhere(grid, da
         assert CAUSE in shown and "wn7.example" in shown and marker not in shown, shown
     [row] = json.loads(daemon.command("report", "--failures", "--by", "node", "--json").stdout)["groups"]
     assert (row["node"], row["message"]) == ("wn7.example", CAUSE)
+
+
+def test_many_nodes_that_fail_a_test_are_one_cause_under_its_whole_name(daemons, tmp_path):
+    script = tmp_path / "pilot.sh"
+    result = startup_result("Only $$ s left", "setup_x509.sh", "wn$$.example")
+    script.write_text(f"#!/bin/sh\ncat <<E\n{result}E\nexit 1\n")
+    script.chmod(0o755)
+    entry = {
+        "backend": "here",
+        "limits": {"max_idle": 8, "max_total": 8},
+        "pilot": {"executable": str(script)},
+    }
+    daemon = daemons(
+        {
+            "backends": {"here": {"type": "local"}},
+            "entries": {"north": entry},
+            "demand": [static("astro", "north", 8, total=8)],
+        }
+    ).start()
+    eventually(lambda: len(daemon.rows("SELECT id FROM pilots WHERE ended IS NOT NULL")) >= 8)
+    [_, _, cause, _] = daemon.command("report", "--failures").stdout.splitlines()
+    assert "validation failed in setup_x509.sh: Only * s left" in cause
+    assert re.search(r"(wn\d+\.example \(1\),? ){2}and \d+ more", cause)
 
 
 def test_the_output_of_a_factorys_pilot_is_read_where_that_factory_sent_it(grid, daemons, scratch):
