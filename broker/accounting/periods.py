@@ -64,7 +64,9 @@ class Cutter:
             bounds.append(min(self._step(bounds[-1]), self._period.until))
 
         def share(until: datetime) -> float:
-            return 1 if until > last else 0 if until <= started else (until - started) / (ended - started)
+            if until > last:
+                return 1
+            return _share(started, until, ended, job.elapsed) if until > started else 0
 
         is_first = True
         for since, until in pairwise(bounds):
@@ -82,6 +84,19 @@ class Cutter:
                     usage=job.usage and _usage_between(job.usage, low, high, has_end),
                 )
                 is_first = False
+
+
+def _share(started: datetime, at: datetime, ended: datetime, elapsed: float | None) -> float:
+    """The share of a run that lies before `at`."""
+    span = ended - started
+    if (
+        elapsed
+        and abs(span.total_seconds() - elapsed) == 3600
+        and ended.timestamp() - started.timestamp() == elapsed
+    ):
+        # The times are local, and this machine's zone says when the clocks changed.
+        return min((at.timestamp() - started.timestamp()) / elapsed, 1)
+    return (at - started) / span
 
 
 def _between(seconds: float | None, low: float, high: float) -> float | None:

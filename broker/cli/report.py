@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Iterable
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, tzinfo
 from decimal import Decimal
 from itertools import chain
 from pathlib import Path
@@ -75,8 +75,7 @@ def report(
     options = reports.Options(
         kind="failures" if failures else "sizing" if right_size else "use",
         by=_groupings(by),
-        # sacct writes local times.
-        period=_period(since, until, within, datetime.now(None if sacct else UTC).replace(tzinfo=None)),
+        period=_period(since, until, within, None if sacct else UTC),  # sacct writes local times.
         share=_share(share or "95"),
         plots=html is not None,
     )
@@ -123,7 +122,9 @@ def report(
         say(note, err=True)
 
 
-def _period(since: datetime | None, until: datetime | None, within: str | None, now: datetime) -> "Period":
+def _period(
+    since: datetime | None, until: datetime | None, within: str | None, zone: tzinfo | None
+) -> "Period":
     from broker.accounting.periods import Period, next_day
 
     if within is None:
@@ -134,9 +135,8 @@ def _period(since: datetime | None, until: datetime | None, within: str | None, 
         bad_usage("Choose --within, or --since and --until.")
     if not (seconds := seconds_of("--within", within)):
         bad_usage("--within must be longer than zero, such as 24h.")
-    if seconds >= (now - datetime.min).days * 86400:
-        return Period()
-    return Period((now - timedelta(seconds=seconds)).replace(microsecond=0))
+    start = int(time.time() - seconds)
+    return Period(datetime.fromtimestamp(start, zone).replace(tzinfo=None)) if start > 0 else Period()
 
 
 def _groupings(by: list[str] | None) -> list[str]:

@@ -156,6 +156,36 @@ def test_a_sacct_job_is_placed_by_the_times_that_it_has(cells, hours, tmp_path):
     assert columns(found, "month", "core_hours") == list(zip(("2025-10", "2025-11"), hours, strict=False))
 
 
+@pytest.fixture
+def zurich():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3")
+        time.tzset()
+        yield
+    time.tzset()
+
+
+@pytest.mark.parametrize(
+    ("names", "cells", "hours"),
+    [
+        ("Start|End|Elapsed", "2025-03-30T00:00:00|2025-04-01T01:00:00|2-00:00:00", [47, 1]),
+        ("Start|End|Elapsed", "2025-10-26T00:00:00|2025-11-01T01:00:00|6-02:00:00", [145, 1]),
+        ("Start|Elapsed", "2025-03-30T00:00:00|2-00:00:00", [47, 1]),
+        ("End|Elapsed", "2025-10-27T00:00:00|26-02:00:00", [1, 625]),
+        ("Start|End|CPUTime", "2025-06-29T01:00:00|Unknown|2-00:00:00", [47, 1]),
+    ],
+)
+def test_local_times_give_each_month_its_exact_hours(names, cells, hours, zurich, tmp_path):
+    found = report_json(*sacct(tmp_path, f"JobID|NCPUS|{names}", f"1|1|{cells}"), "--by", "month")
+    assert [group["core_hours"] for group in found["groups"]] == hours
+
+
+def test_the_last_day_is_24_hours_long_when_the_clocks_change(zurich, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "time", datetime(2025, 10, 26, 12).timestamp)
+    file = sacct(tmp_path, "JobID|NCPUS|Start|End|Elapsed", "1|1|2025-10-24T12:00:00|Unknown|2-01:00:00")
+    assert report_json(*file, "--within", "24h")["core_hours"] == 24
+
+
 def test_each_run_of_a_requeued_job_counts_when_it_ran_and_is_sized_whole(tmp_path):
     file = sacct(
         tmp_path,

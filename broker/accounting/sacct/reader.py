@@ -123,6 +123,8 @@ class SacctFile:
             cpus = self._column("AllocCPUS", "NCPUS")
         else:
             cpus = [0 if time == 0 else tres.cpus for tres, time in zip(allocated, elapsed, strict=True)]
+        cpu_seconds = self._cpu_seconds(elapsed, cpus)
+        lengths = elapsed if self.has("elapsed") else map(_length, cpu_seconds, cpus)
         fields = zip(
             ids,
             self._text("User"),
@@ -135,7 +137,7 @@ class SacctFile:
             _waits(submitted, starts),
             elapsed,
             self._column(*SOURCES["limit"]),
-            self._cpu_seconds(elapsed, cpus),
+            cpu_seconds,
             self._column("TotalCPU"),
             cpus,
             self._requested_memory(cpus) if self._memory else repeat(None),
@@ -144,7 +146,7 @@ class SacctFile:
             repeat(self.currency),
             repeat(None),
             clusters,
-            *(self._times(submitted, starts, elapsed) if self._dated else [repeat(None)] * 3),
+            *(self._times(submitted, starts, lengths) if self._dated else [repeat(None)] * 3),
             repeat(None),
             strict=False,
         )
@@ -196,10 +198,11 @@ class SacctFile:
                 starts[at] = None
         return starts
 
-    def _times(self, submitted: list[Any], starts: list[Any], elapsed: list[Any]) -> Iterable[Any]:
+    def _times(self, submitted: list[Any], starts: list[Any], lengths: Iterable[Any]) -> Iterable[Any]:
+        ends = self._column("End")
         try:
-            return zip(*map(_in_order, submitted, starts, self._column("End"), elapsed), strict=True)
-        except OverflowError:
+            return zip(*map(_in_order, submitted, starts, ends, lengths), strict=True)
+        except (OverflowError, ValueError, OSError):
             lines = f"{self._numbers[0]} to {self._numbers[-1]}"
             raise SacctError(f"a job in lines {lines} ran for longer than the calendar lasts") from None
 
@@ -288,14 +291,25 @@ def _in_order(
     """A job's submission, start and end. Time suspended lies between the last two, but is not elapsed."""
     run = timedelta(0, elapsed or 0)
     if start is None and run:
-        start = end - run if end else submit
-    # A difference of exactly an hour is the change to or from summer time.
-    if start and (end is None or (run and abs(end - start - run) == _HOUR)):
-        end = start + run
+        start = _after(end, -run) if end else submit
+    if start and end is None:
+        end = _after(start, run)
+    elif start and end and run and abs(end - start - run) == _HOUR:
+        # The clocks changed. Unless this machine's did too, it is not known when.
+        end = local if (local := _after(start, run)) == end else start + run
     if (end := end or submit) is None:
         return None, None, None
     start = start and min(start, end)
     return min(submit or end, start or end), start, end
+
+
+def _after(time: datetime, span: timedelta) -> datetime:
+    """By this machine's clocks, with their summer time."""
+    return datetime.fromtimestamp(time.timestamp() + span.total_seconds())
+
+
+def _length(cpu_seconds: float | None, cpus: int | None) -> float | None:
+    return cpu_seconds / cpus if cpu_seconds and cpus else None
 
 
 def _waits(submitted: list[Any], starts: list[Any]) -> list[float | None]:
