@@ -13,6 +13,7 @@ from broker.model.pilots import Outcome, State
 from broker.model.scopes import Scope
 from broker.model.text import listed
 from broker.model.units import format_duration
+from broker.model.work import NO_PAYLOAD
 from broker.policy.usage import cores_of, time_run
 from broker.store.lives import Life
 
@@ -53,7 +54,7 @@ def no_work(history: History) -> Iterator[Proposal]:
     tried, in_vain = (Counter(health_key(each.pilot.place) for each in group) for group in (known, useless))
     if any(count > 1 and in_vain[place] < count / 2 for place, count in tried.items()):
         return  # A pause would also stop a small sub-entry or client that does well.
-    empty = [each for each in useless if not _failed(each) and each.usage.empty]
+    empty = [each for each in useless if not _failed(each) and (each.usage.empty or _says_empty(each))]
     ways = {"left without a payload": _pilots(empty), "failed": _pilots(useless) - _pilots(empty)}
     how = " and ".join(f"{count:,} {way}" for way, count in ways.items() if count)
     yield Proposal(
@@ -180,11 +181,17 @@ def _failed(each: Sampled) -> bool:
     return ending is not None and ending.outcome in (Outcome.FAILED, Outcome.OUT_OF_MEMORY)
 
 
+def _says_empty(each: Sampled) -> bool:
+    return each.pilot.ending is not None and each.pilot.ending.message == NO_PAYLOAD
+
+
 def _did_work(each: Sampled, now: float) -> bool | None:
     """None while it is too early to say. A pilot that reports nothing is believed, unless it soon fails."""
     pilot = each.pilot
     if pilot.work:
         return each.usage.busy > 0 or (False if pilot.work.final else None)
+    if _says_empty(each):
+        return False
     if (time_run(pilot, now) or 0) >= _LONG_RUN:
         return True
     return not _failed(each) if pilot.ending else None
@@ -192,7 +199,7 @@ def _did_work(each: Sampled, now: float) -> bool | None:
 
 def _busy(history: History) -> str:
     """The evidence that the pilots have work; empty if they do not."""
-    if sum(map(_failed, history.sample)) > len(history.sample) / 10:
+    if sum(_failed(each) or _says_empty(each) for each in history.sample) > len(history.sample) / 10:
         return ""
     usage = history.usage()
     if usage.reported >= usage.unreported:

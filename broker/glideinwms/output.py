@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from broker.backends.protocol import Logs
 from broker.model.pilots import Ending, Outcome
+from broker.model.work import NO_PAYLOAD
 
 MAX_UNPACKED_BYTES = 16 * 1024**2  # For all of a pilot's logs together.
 
@@ -17,6 +18,7 @@ _PACKED = re.compile(
 )
 _RESULT = "=== XML description of glidein activity ==="
 _RESULT_END = "=== End XML description of glidein activity ==="
+_NO_ACTIVATIONS = "\nTotal number of activations/claims: 0\n"
 _METRIC = re.compile(r'<metric name="([^"<>]*)"[^<>]*>([^<]*)<')
 _NODE = re.compile(r'<env name="hostname">(\w[\w.-]{0,254})</env>', re.ASCII)
 _SCRATCH_FOLDER = re.compile(r"\bglide_\w{6,}", re.ASCII)  # Its name is random.
@@ -37,6 +39,8 @@ def explain(ending: Ending, stdout: str) -> Ending:
     if (result := _result(stdout)) is None:
         return ending
     ending = replace(ending, node=ending.node or result.node)
+    if result.status == "OK" and ending.outcome is Outcome.COMPLETED and _ran_no_job(stdout):
+        return replace(ending, message=NO_PAYLOAD)
     if result.status != "ERROR" or ending.outcome not in _BY_ITSELF:
         return ending
     test = dict(reversed(result.metrics)).get("TestID", "")
@@ -44,6 +48,11 @@ def explain(ending: Ending, stdout: str) -> Ending:
     detail = " ".join(result.detail).removeprefix(f"Validation failed in {test}.")
     detail = _line(_SCRATCH_FOLDER.sub("glide_*", detail), _LONGEST_DETAIL)
     return replace(ending, outcome=Outcome.FAILED, message=f"{what}: {detail}" if detail else what)
+
+
+def _ran_no_job(stdout: str) -> bool:
+    """Its count comes from the startd's log, which may have been rotated; so its list of jobs counts too."""
+    return _NO_ACTIVATIONS in stdout and " Starting job " not in stdout
 
 
 def _line(text: str, longest: int) -> str:

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 OUTPUT_PREFIX = "pilot work: "  # Begins each report on standard output. The last one counts.
+NO_PAYLOAD = "it ran no payload"  # The message of a pilot that makes no report, but whose output says so.
 
 _NUMBER = re.compile(r"\d{1,12}(\.\d{1,9})?", re.ASCII)
 _WORD = re.compile(r"[\w.:+-]{0,255}", re.ASCII)

@@ -9,7 +9,7 @@ from broker.config.errors import dotted
 from broker.engine.commands.base import cooperatively
 from broker.model import scopes
 from broker.model.decisions import Reason
-from broker.model.health import health_key
+from broker.model.health import HealthKey, health_key
 from broker.model.limits import OVERRIDE_KEYS
 from broker.model.messages import quoted, quoting
 from broker.model.pilots import Outcome, State
@@ -24,6 +24,7 @@ Level = ProblemLevel | Literal["obstacle", "info"]
 
 _BUDGET_AHEAD = 7 * 86400  # For a budget that never renews.
 _FAILURES_SHOWN_FOR = 3600
+_COMPLETED_TO_CLEAR = 10
 _HELD = "pilots are held: "  # How the reason of a back-off begins, if holds caused it.
 
 
@@ -224,14 +225,15 @@ def _overlays(picture: Picture) -> Found:
 
 
 def failures(picture: Picture) -> Found:
-    """One for each pilot that failed lately with a message, until newer pilots have taken its place."""
-    ledger = picture.engine.ledger
-    for pilot in list(ledger.latest_ended):
+    """One for each pilot that failed lately with a message, until enough later ones have completed."""
+    completed = Counter[HealthKey]()
+    for pilot in list(picture.engine.ledger.latest_ended):
         ending, key = pilot.ending, health_key(pilot.place)
+        completed[key] += bool(ending and ending.outcome is Outcome.COMPLETED)
         if not (ending and ending.outcome is Outcome.FAILED and ending.message):
             continue
         entry, recent = picture.by_name.get(key.entry), picture.now - pilot.since < _FAILURES_SHOWN_FOR
-        if entry and recent and pilot.id in ledger.health[key].latest_ids and entry.wants_pilots(key):
+        if entry and recent and completed[key] < _COMPLETED_TO_CLEAR and entry.wants_pilots(key):
             reason, node = quoting("pilots fail", ending.message), ending.node or pilot.node
             yield Condition(
                 "warning",

@@ -10,8 +10,9 @@ from broker.advice import history
 from broker.advice.replies import Period, advice
 from broker.model import scopes
 from broker.model.controls import Closure, ClosureKind, Override
-from broker.model.pilots import State
+from broker.model.pilots import Outcome, State
 from broker.model.recurrence import Recurrence
+from broker.model.work import NO_PAYLOAD
 from broker.simulator.pools import Pools
 from broker.simulator.scenario import load_scenario
 from broker.simulator.virtual import run_virtually
@@ -220,6 +221,20 @@ async def test_a_queue_that_was_never_short_is_only_halved(rig):
     assert whole.change.limits["max_idle"] <= 25
     assert recent.change.limits == {"max_idle": 50}
     assert ["undo it" in each.effect for each in (whole, recent)] == [False, True]
+
+
+@pytest.mark.parametrize(("message", "code"), [(NO_PAYLOAD, "no_work"), ("", "max_total")])
+@simulated
+async def test_long_pilots_without_a_report_are_busy_unless_their_output_denies_it(rig, message, code):
+    await rig.start("[entries.e]\nlimits.max_total = 4")
+    rig.site(slots=10)
+    await rig.ask(4)
+    for _ in range(4):
+        await rig.wait(HOUR)
+        for job in rig.jobs():
+            rig.world.end(job, Outcome.COMPLETED, message)
+    await rig.wait(20)
+    assert [each.code for each in (await advised(rig)).advice] == [code]
 
 
 @simulated

@@ -93,3 +93,18 @@ def test_the_result_overrules_only_an_exit_status():
     assert explain(Ending(Outcome.TIMED_OUT, node="wn1"), bad) == Ending(Outcome.TIMED_OUT, node="wn1")
     good = bad.replace("ERROR", "OK")
     assert explain(Ending(Outcome.COMPLETED), good) == Ending(Outcome.COMPLETED, node="wn7.example")
+
+
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [
+        ("\nTotal number of activations/claims: 0\n", "it ran no payload"),
+        ("\nTotal number of activations/claims: 10\n", ""),
+        ("\n01/01 10:00:00 Starting job 1.0 from ap\nTotal number of activations/claims: 0\n", ""),
+        ("", ""),
+    ],
+    ids=["no job", "jobs", "a rotated log", "no log"],
+)
+def test_a_glidein_that_ran_no_job_says_so(before, message):
+    stdout = before + startup_result("").replace("ERROR", "OK")
+    assert explain(Ending(Outcome.COMPLETED), stdout).message == message
