@@ -117,6 +117,16 @@ class Console:
             await self.page.wait_for_timeout(300)
         await expect(locator).to_contain_text(text, timeout=1)
 
+    async def calls_within_an_hour(self):
+        """The addresses that the page calls while it is left alone, as one text."""
+        urls = []
+        self.page.on("request", lambda request: urls.append(request.url))
+        for _ in range(6):
+            await self.page.clock.fast_forward("10:00")
+            await self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
+            await self.page.wait_for_timeout(300)
+        return " ".join(urls)
+
     async def shows_as_text(self, locator):
         await self.refreshes(locator, MARKUP)
         assert await self.page.locator("main img, dialog img, #bold").count() == 0

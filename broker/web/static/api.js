@@ -5,7 +5,7 @@ import { queryOf } from "./router.js";
 
 const TOKEN = "pilot-broker token";
 const [READ_TIMEOUT, WRITE_TIMEOUT] = [15_000, 60_000];
-const KEPT = 30_000;
+const [KEPT, OLD] = [30_000, 300_000];
 
 export const session = {
   caller: null, // The token's owner.
@@ -65,12 +65,12 @@ export function signOut() {
 const kept = new Map();
 
 // For a reply that costs the daemon much, and that no view should wait for. Returns the latest `{ reply, error }`
-// at once, and redraws the page when there is a newer one.
+// at once, and redraws the page when there is a newer one. With a `keep` of Infinity, no timer repeats the call.
 export function recent(route, query = {}, keep = KEPT) {
   const key = `${route}?${queryOf(query)}`;
   const slot = kept.get(key) ?? kept.set(key, { due: 0 }).get(key);
   if (slot.due <= performance.now()) {
-    slot.due = Infinity;
+    Object.assign(slot, { due: Infinity, asked: Date.now() });
     call(route, query)
       .then(
         (reply) => Object.assign(slot, { reply, error: null, due: performance.now() + keep }),
@@ -81,6 +81,11 @@ export function recent(route, query = {}, keep = KEPT) {
   return slot;
 }
 
+// Each is read again when it is next shown. The slot is a new one, so that an answer on its way cannot fill it.
 export function expireRecent() {
-  for (const slot of kept.values()) slot.due = 0;
+  for (const [key, { reply, asked }] of kept) kept.set(key, { reply, asked, due: 0 });
+}
+
+export function forgetOld() {
+  for (const [key, { asked }] of kept) if (Date.now() - asked > OLD) kept.delete(key);
 }

@@ -4,9 +4,10 @@
 //   reads    The parameters that `load` depends on. The others only redraw.
 //   head     What stands above the data, and stays if that cannot be loaded.
 //   private  It is never shown without a token.
+//   costly   It is read when it is opened and after a change, and never by a timer.
 //   caption  (data) gives the tab's title.
 
-import { ApiError, checkToken, recent, session, signOut } from "./api.js";
+import { ApiError, checkToken, forgetOld, recent, session, signOut } from "./api.js";
 import { askForToken, dialogIsOpen } from "./dialog.js";
 import { h, update } from "./dom.js";
 import { clock, sentence } from "./format.js";
@@ -28,7 +29,8 @@ import requests from "./view-requests.js";
 import tokens from "./view-tokens.js";
 import why from "./view-why.js";
 
-const REFRESH = 5000;
+const [SHORTEST_PAUSE, LONGEST_PAUSE] = [5000, 30_000];
+const PAUSE_PER_READ = 20; // So a tab takes about a twentieth of the daemon's time, at most.
 const NAVIGATION = { "": overview, entries, pilots, limits, closures, requests, advice, audit, tokens, daemon };
 const VIEWS = new Map(Object.entries({ ...NAVIGATION, why }));
 const VIEWS_OF_ONE = new Map(Object.entries({ entries: entry, clients: client, pilots: pilot, probes: probe }));
@@ -52,6 +54,7 @@ async function navigate() {
   const [first, moved] = [!shown.view, view !== shown.view || name !== shown.name];
   // Under a new filter the old rows stay until the new ones come, so that nothing jumps.
   shown = { view, kind, name, address, data: moved ? null : shown.data, loading: true };
+  if (moved) forgetOld();
   draw();
   if (moved) scrollTo(0, 0);
   await refresh();
@@ -65,6 +68,9 @@ async function load({ view, name }) {
   return view.load(name);
 }
 
+// A refused call goes into the audit, so it is not repeated.
+const repeats = () => !document.hidden && !shown.view.costly && !shown.error?.refused;
+
 async function refresh() {
   clearTimeout(timer);
   const [mine, began] = [++calls, performance.now()];
@@ -76,9 +82,8 @@ async function refresh() {
   if (data) Object.assign(shown, { data, updated: Date.now() });
   else if (shown.loading || error.refused) shown.data = null;
   Object.assign(shown, { error, loading: false });
-  // A view that costs the daemon much is read less often. A refused call goes into the audit, so it is not repeated.
-  const pause = Math.max(REFRESH, data ? 4 * (performance.now() - began) : 0);
-  if (!error?.refused && !document.hidden) timer = setTimeout(refresh, pause);
+  const pause = Math.min(Math.max(PAUSE_PER_READ * (performance.now() - began), SHORTEST_PAUSE), LONGEST_PAUSE);
+  if (repeats()) timer = setTimeout(refresh, pause);
   draw();
 }
 
@@ -102,7 +107,7 @@ function draw() {
       error?.refused
         ? refusal(error)
         : error && !unwell && h("p", { class: "notice error", role: "alert" }, sentence(error.message)),
-      data && view.render(data, name),
+      data ? view.render(data, name) : loading && h("p", { class: "muted reading" }, "Reading…"),
     ),
   );
 }
@@ -124,6 +129,7 @@ function top() {
   const leave = () => {
     signOut();
     shown.data = null;
+    draw();
     refresh();
   };
   // A selection goes along to each view that takes one.
@@ -150,7 +156,7 @@ function top() {
 addEventListener("hashchange", navigate);
 addEventListener("redraw", draw);
 addEventListener("refresh", refresh);
-document.addEventListener("visibilitychange", () => document.hidden || shown.error?.refused || refresh());
+document.addEventListener("visibilitychange", () => repeats() && refresh());
 addEventListener("keydown", (event) => {
   const search = document.querySelector("#search") ?? document.querySelector(".filters input");
   const typing = event.target.matches("input:not([type=checkbox]), select");

@@ -16,6 +16,7 @@ export const svg = (tag, properties = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), properties, children);
 
 export const redraw = () => dispatchEvent(new Event("redraw"));
+export const readAgain = () => dispatchEvent(new Event("refresh"));
 
 // Keeps every node that it can, and with it focus, typed text, selection and scroll position.
 export function update(root, ...children) {

@@ -2,18 +2,17 @@
 
 import { pause } from "./act-closures.js";
 import { applyLimits } from "./act-limits.js";
-import { recent } from "./api.js";
+import { call, recent } from "./api.js";
 import { at } from "./changes.js";
 import { actionButton, open } from "./dialog.js";
-import { h } from "./dom.js";
-import { day, entryCount, sentence } from "./format.js";
+import { h, readAgain } from "./dom.js";
+import { day, entryCount } from "./format.js";
 import { filter, filterBar, selectionFilters } from "./forms.js";
-import { card, copyable, facts, headline, link, list, muted, note, scopeLink } from "./parts.js";
+import { buttons, card, copyable, facts, headline, link, list, muted, note, scopeLink } from "./parts.js";
 import { SELECTION, query } from "./router.js";
 import { firstOf } from "./table.js";
 
 const READS = [...SELECTION, "within"];
-const KEPT = 300_000; // It reads days of history, which minutes do not change.
 const [FIRST, FIRST_IN_BRIEF] = [20, 3];
 
 const summary = (each) => h("div", {}, h("b", {}, scopeLink(each.scope)), ": ", each.summary);
@@ -39,7 +38,7 @@ const asOverlay = (advice) => ({
 
 // For other views: the best few, if there is any.
 export function adviceCard(target) {
-  const advice = recent("GET /advice", target, KEPT).reply?.advice ?? [];
+  const advice = recent("GET /advice", target, Infinity).reply?.advice ?? [];
   const rows = advice.slice(0, FIRST_IN_BRIEF).map((each) => h("li", {}, summary(each)));
   return (
     rows.length > 0 &&
@@ -54,13 +53,13 @@ export function adviceCard(target) {
 export default {
   title: "Advice",
   reads: READS,
-  head: () => [headline("Advice"), filterBar(selectionFilters(), filter("History of the last", "within", "7d"))],
-  load: async () => ({}),
-  render() {
-    const { reply, error } = recent("GET /advice", query(READS), KEPT);
-    if (error) return h("p", { class: "notice error", role: "alert" }, sentence(error.message));
-    if (!reply) return note("Reading the history…");
-    const { since, judged, advice, too_little_history: unjudged } = reply;
+  costly: true,
+  head: () => [
+    headline("Advice", buttons(h("button", { onclick: readAgain }, "Read again"))),
+    filterBar(selectionFilters(), filter("History of the last", "within", "7d")),
+  ],
+  load: () => call("GET /advice", query(READS)),
+  render({ since, judged, advice, note: lack, too_little_history: unjudged }) {
     const { shown, more } = firstOf(advice, "advice", FIRST);
     return card(
       "Best first",
@@ -68,7 +67,7 @@ export default {
         muted(`${entryCount(judged)} judged, on the history since ${day(since)}`),
         advice.length > 0 && h("button", { onclick: () => open(asOverlay(advice)) }, "Export"),
       ],
-      reply.note && h("p", {}, reply.note, " ", link("List them", "entries", { only: unjudged.join(",") })),
+      lack && h("p", {}, lack, " ", link("List them", "entries", { only: unjudged.join(",") })),
       advice.length
         ? [list(shown.map(inFull)), more]
         : judged > 0 && note("There is nothing to change at the entries that were judged."),
