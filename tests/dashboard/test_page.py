@@ -96,6 +96,16 @@ async def test_five_problems_are_on_the_first_screen_and_every_view_of_them_is_a
     await console.card("Clients").get_by_role("link", name="geo").click()
     await expect(page.locator(".tiles .requested")).to_have_text("Requested103")
     await expect(console.card("Problems")).not_to_contain_text("ce2")
+    await console.follow("100 entries")  # What is changed from here is still that client's alone.
+    await expect(console.rows("Entries")).to_have_count(100)
+    await console.follow("Why?")
+    assert "scope=entries/site100/clients/geo&" in console.address
+    await console.open(daemon, "entries?scope=entries/gated/sub_entries/ce2")
+    await page.get_by_label("Tick gated").check()
+    await expect(console.card("Entries")).to_contain_text("1 ticked, with all their sub-entries")
+    await console.open(daemon, "entries/west%40x%3a1%2B")
+    await expect(console.title).to_have_text("west@x:1+")
+    await console.open(daemon, "clients/geo")
     await page.get_by_role("searchbox").fill("downtime")
     await console.rows("Entries").get_by_role("link", name="west@x:1+").click()
     await expect(console.card("Closures")).to_contain_text("new cooling")
@@ -113,6 +123,25 @@ async def test_five_problems_are_on_the_first_screen_and_every_view_of_them_is_a
     await expect(console.alert).to_have_text("There is no entry nortt; did you mean north?")
     await console.open(daemon, "entries/../tokens")
     await expect(console.title).to_have_text("No such page")
+
+
+async def test_many_problems_of_one_kind_neither_hide_another_nor_widen_the_page(console, daemons):
+    files = {letter: f"{letter * 150}.token" for letter in "abcdefghijkl"}
+    entries = {f"site_{each}": {"credentials": {"scitoken_file": file}} for each, file in files.items()}
+    config = site(**entries)
+    config["demand"] += [static("bio", name, 1) for name in entries]
+    daemon = daemons(config).start()
+    daemon.reaches("north", idle=4)
+    await console.open(daemon)
+    await console.refreshes(console.title, "12 errors, 1 unmet")
+    problems = console.card("Problems").get_by_role("listitem")
+    await expect(problems).to_have_count(10)
+    await expect(problems.last).to_contain_text("max_idle of entries/north")
+    await console.tab_to(problems.first.locator(".clamped"))
+    await console.follow("Daemon")
+    await expect(console.rows("Credentials")).to_have_count(10)
+    scroller = console.card("Credentials").locator(".scroll")
+    assert await scroller.evaluate("(each) => each.scrollWidth <= each.clientWidth")
 
 
 async def test_a_probe_gives_verdicts_and_a_pilots_words_stay_text(console, daemons):

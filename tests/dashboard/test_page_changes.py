@@ -2,6 +2,7 @@
 
 import re
 import signal
+from datetime import UTC, datetime, timedelta
 
 from playwright.async_api import expect
 
@@ -51,6 +52,8 @@ async def test_two_operators_do_not_overwrite_each_other_unawares(consoles, daem
     # The same for a selection, and for a reset.
     await ann.follow("Limits")
     await ann.press("Set limits")
+    await ann.preview("Limits raised: 1, lowered: 1, left: 0.", max_idle="20")
+    await ann.preview("Limits raised: 2, lowered: 0", max_idle="5,000")
     await ann.preview("1 of 2 scopes", max_idle="20", bound="at_least")
     daemon.api("PATCH", "/entries/south/limits", {"max_idle": 10})
     await ann.choose("Set limits")
@@ -66,6 +69,15 @@ async def test_two_operators_do_not_overwrite_each_other_unawares(consoles, daem
     await ann.confirm("Reset")
     await ann.press("Export")
     await expect(ann.dialog.locator("pre")).to_contain_text("[entries.north.limits]\nmax_idle = 9")
+
+    # Nor is a limit for other hours replaced unseen, though the one in force has not moved.
+    await ann.choose("Close")
+    await ann.press("Edit max_total of entries/north")
+    night = f"{datetime.now(UTC) + timedelta(days=3):%a} 01:00-02:00"
+    await ann.preview("max_total830", max_total="30", every=night)
+    daemon.api("PATCH", "/entries/north/limits", {"max_total": 2, "every": night, "reason": "backup"})
+    await ann.choose("Set limits")
+    await expect(ann.card("Preview")).to_contain_text(re.compile("changed since your preview.*backup"))
 
     await bob.follow("Audit")
     await bob.filter("Who", "bob")
@@ -140,8 +152,17 @@ async def test_closures_requests_tokens_and_a_reload(console, daemons):
     await console.press("Resume")
     await console.confirm("Resume", "Lifted (1)")
 
+    # An Enter that comes before the unasked preview has its answer is not lost.
+    daemon.process.send_signal(signal.SIGSTOP)
+    await console.press("Pause")
+    await console.dialog.get_by_label("Lasts").press_sequentially("2h\n")
+    daemon.process.send_signal(signal.SIGCONT)
+    await expect(console.card("Preview")).to_contain_text("by admin until")
+    await console.choose("Cancel")
+
     await console.open(daemon, "closures?scope=north")
     await console.press("Downtime")
+    await console.preview("This would change 1 scope", start="Now")
     await console.fill(start="tomorrow")
     await console.choose("Preview")
     await expect(console.alert).to_contain_text("Tomorrow is not a time")
@@ -150,7 +171,7 @@ async def test_closures_requests_tokens_and_a_reload(console, daemons):
     )
     await console.confirm("Schedule")
     await console.press("Downtime")
-    await console.preview("every Sat,Sun", start="+2d", every="sat, sun")
+    await console.preview("every Sat,Sun", start="+1d 12h", every="sat, sun")
     await console.confirm("Schedule")
     await console.rows("Pauses, drains and downtimes").filter(has_text="every").get_by_role("button").click()
     await console.confirm("Lift it")
@@ -198,6 +219,9 @@ async def test_closures_requests_tokens_and_a_reload(console, daemons):
     assert "east" not in daemon.status()["entries"]
     await console.confirm("Reload", "entries/east")
 
+    daemon.stop()
+    await console.refreshes(console.alert, "The daemon does not answer")
+    daemon.start()  # The tab's token outlasts that.
     await console.follow("Tokens")
     await console.press("Create a token")
     await console.fill(name="feeder", role="client", client="bio", ttl="90d")
@@ -227,6 +251,7 @@ async def test_advice_shows_its_evidence_and_is_applied_after_a_preview(console,
     eventually(lambda: len(daemon.api("GET", "/advice")["advice"]) == 2)
     await console.open(daemon, token=daemon.token)
     await expect(console.card("Advice")).to_contain_text("busy: raise max_total from 10 to 15")
+    assert "advice" not in await console.calls_within_an_hour()
     await console.follow("Evidence")
     advice = console.card("Best first")
     for text in (
@@ -235,6 +260,9 @@ async def test_advice_shows_its_evidence_and_is_applied_after_a_preview(console,
         "pilot-broker pause entries/idle",
     ):
         await expect(advice).to_contain_text(text)
+    assert "advice" not in await console.calls_within_an_hour()
+    async with console.page.expect_request("**/advice?*"):
+        await console.press("Read again")
     await console.press("Export")
     await expect(console.dialog).to_contain_text("entries.busy.limits.max_total = 15")
     await console.choose("Close")

@@ -11,8 +11,11 @@ import { ALL } from "./router.js";
 const KEYS = [...Object.keys(LIMITS), "budget"];
 const BOUNDS = { "": "Raise or lower", at_least: "Only raise: at least", at_most: "Only lower: at most" };
 
-// The daemon judges all other text, such as +20%.
-const valueOf = (text) => (/^(none|unlimited)$/i.test(text) ? null : /^\d+(\.\d+)?$/.test(text) ? Number(text) : text);
+// A number may be grouped as the page prints it. The daemon judges all other text, such as +20%.
+function valueOf(text) {
+  if (/^(none|unlimited)$/i.test(text)) return null;
+  return /^(\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d+)?$/.test(text) ? Number(text.replaceAll(",", "")) : text;
+}
 
 // The target's one scope, if it has no pattern.
 function scopeOf({ scope = [], host = [], where = [] }) {

@@ -18,8 +18,8 @@ export function inWords({ scope = [], host = [], where = [] }) {
     .join(" ");
 }
 
-// A change hits the same scopes and lifts the same as its preview did.
-export const gist = ({ scopes, lifted }) => [scopes, lifted];
+// `expected` guards only the limits in force. This also guards those for other hours, and closures.
+export const gist = ({ scopes, lifted, replaced, changed }) => [scopes, lifted, replaced, changed];
 
 export const kindOf = ({ kind, drain_ahead, remove_running, retire, deadline }) =>
   kind +
@@ -51,6 +51,16 @@ export const titled = (title, columns, rows) =>
   rows.length > 0 &&
   h("div", { class: "titled" }, h("h4", {}, `${title} (${number(rows.length)})`), table(columns, rows));
 
+// One number can raise some limits and lower others, which a long table would hide.
+function directions(changed) {
+  const size = (limit) => limit ?? Infinity;
+  const raised = changed.filter((each) => size(each.after) > size(each.before)).length;
+  const lowered = changed.filter((each) => size(each.after) < size(each.before)).length;
+  const left = changed.length - raised - lowered;
+  const counts = `Limits raised: ${number(raised)}, lowered: ${number(lowered)}, left: ${number(left)}.`;
+  return changed.length > 1 && (raised && lowered ? caution(counts) : h("p", {}, counts));
+}
+
 export function showChange(reply, { stillClosed = false } = {}) {
   const { dry_run, scopes, set, lifted, replaced, changed, effects, removes, retires, warnings } = reply;
   const touched = new Set([...set, ...lifted].map((each) => each.scope)).size;
@@ -63,6 +73,7 @@ export function showChange(reply, { stillClosed = false } = {}) {
       {},
       touched ? `${dry_run ? "This would change" : "Changed"} ${where}${terms}.` : "There is nothing to change.",
     ),
+    directions(changed),
     removes > 0 && caution(`Pilots to be removed: ${number(removes)}.`),
     retires > 0 && caution(`Glideins told to retire: ${number(retires)}.`),
     warnings.map((each) => caution(sentence(each))),

@@ -11,7 +11,7 @@
 //   anyone     It needs no token.
 
 import { expireRecent, session, signIn } from "./api.js";
-import { h, redraw, update } from "./dom.js";
+import { h, readAgain, redraw, update } from "./dom.js";
 import { sentence } from "./format.js";
 import { tokenField, valuesOf } from "./forms.js";
 import { buttons, note } from "./parts.js";
@@ -66,6 +66,8 @@ class Dialog {
   result;
   error;
   busy = false;
+  moved = false; // Things have changed since the preview.
+  unasked; // The preview that an eager action begins with.
 
   constructor(action) {
     this.action = action;
@@ -83,7 +85,7 @@ class Dialog {
     this.focus("[autofocus]", "input, select", "h2");
     if (this.action.eager && !this.needsToken && current === this) {
       this.read();
-      await this.attempt(() => this.look());
+      this.unasked = this.attempt(() => this.look());
     }
   }
 
@@ -111,7 +113,8 @@ class Dialog {
   }
 
   async submit(step) {
-    if (this.busy || !element.querySelector("form").reportValidity()) return;
+    await this.unasked; // Or a quick Enter would be lost.
+    if (this.busy || current !== this || !element.querySelector("form").reportValidity()) return;
     const token = this.read();
     await this.attempt(async () => {
       if (token) await signIn(token);
@@ -119,9 +122,10 @@ class Dialog {
     });
     if (this.result && !this.action.show && current === this) element.close();
     this.focus("[role=alert]", ".outcome");
-    if (this.result || this.error?.status === 409) expireRecent();
+    const changed = this.result || this.error?.status === 409;
+    if (changed) expireRecent();
     redraw();
-    dispatchEvent(new Event("refresh"));
+    if (changed || token) readAgain();
   }
 
   async look() {

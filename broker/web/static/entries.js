@@ -121,40 +121,36 @@ export function narrowed(target, names, clients) {
   return { ...target, scope: names.flatMap(scopesAt) };
 }
 
-// With a `target`, the table has buttons. They act on the ticked rows; without any, on the rows that a search leaves;
-// and otherwise on the target.
+// The buttons act on the ticked rows; without any, on the rows that a search leaves; and otherwise on the target.
+function toolbar(status, rows, ticked, target) {
+  const found = rows.length < Object.keys(status.entries).length && rows.map((row) => row.name);
+  const names = ticked.length ? ticked : found;
+  if (names && !names.length) return null;
+  const acted = names ? narrowed(target, names, status.only_clients) : target;
+  const some = ticked.length ? `${number(ticked.length)} ticked` : found && `The ${number(found.length)} found`;
+  const widened = names && target.scope.some((each) => /^(groups|backends)\/|\/sub_entries\//.test(each));
+  return h(
+    "div",
+    { class: "toolbar", role: "group", "aria-label": "Change these entries" },
+    h("b", {}, some || inWords(target).replace(/^every /, "Every "), widened && ", with all their sub-entries"),
+    ticked.length > 0 && h("a", { href: here({ tick: "" }) }, "Untick"),
+    acted.scope.length > MOST_SCOPES
+      ? muted(`A change can name ${MOST_SCOPES}. To change more, select them with a pattern, a host or an attribute.`)
+      : scopeButtons(acted, h("a", { class: "button", href: href("why", acted) }, "Why?")),
+  );
+}
+
+// With a `target`, the table has ticks and buttons.
 export function entryCard(status, { usage, first, target }) {
   const rows = searched(rowsOf(status, usage), textOf);
   const all = Object.keys(status.entries).length;
   const ticked = params("tick").filter((name) => name in status.entries);
-  const names = ticked.length ? ticked : rows.length < all && rows.map((row) => row.name);
-  const acted = names ? narrowed(target, names, status.only_clients) : target;
   const parts = param("parts");
-  const toolbar =
-    target &&
-    names.length !== 0 &&
-    h(
-      "div",
-      { class: "toolbar", role: "group", "aria-label": "Change these entries" },
-      h(
-        "b",
-        {},
-        ticked.length
-          ? `${number(ticked.length)} ticked`
-          : names
-            ? `The ${number(names.length)} found`
-            : capital(inWords(target)),
-      ),
-      ticked.length > 0 && h("a", { href: here({ tick: "" }) }, "Untick"),
-      acted.scope.length > MOST_SCOPES
-        ? muted(`A change can name ${MOST_SCOPES}. To change more, select them with a pattern, a host or an attribute.`)
-        : scopeButtons(acted, h("a", { class: "button", href: href("why", acted) }, "Why?")),
-    );
   return card(
     "Entries",
     [
       muted(rows.length < all ? `${number(rows.length)} of ${entryCount(all)}` : entryCount(all)),
-      param("only") && h("a", { href: here({ only: "" }) }, "Not only this problem's"),
+      param("only") && h("a", { href: here({ only: "" }) }, "Show the others too"),
       target &&
         checkbox("Sub-entries and clients", "parts", {
           checked: Boolean(parts),
@@ -162,7 +158,7 @@ export function entryCard(status, { usage, first, target }) {
         }),
       searchBox("Search entries"),
     ],
-    toolbar,
+    target && toolbar(status, rows, ticked, target),
     table([target && tickColumn(ticked), ...COLUMNS, !status.only_clients.length && EFFICIENCY].filter(Boolean), rows, {
       id: "entries",
       key: (row) => row.name,

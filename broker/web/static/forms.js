@@ -34,13 +34,16 @@ export const everyField = () => input("Every", "every", { placeholder: "no repea
 export const timeField = (label, name, placeholder) =>
   input(label, name, { placeholder, hint: "2031-03-01 08:00 or +2h" });
 
-const SECONDS_IN = { m: 60, h: 3600, d: 86400, w: 604800 };
+const SECONDS_IN = { s: 1, m: 60, h: 3600, d: 86400, w: 604800 };
 
 // The API takes only a full time with its zone. Here that is UTC, unless the text has an offset.
 export function timeOf(text) {
   if (!text) return undefined;
-  const [, count, unit] = text.toLowerCase().match(/^\+ *(\d{1,5}) *([mhdw])$/) ?? [];
-  if (unit) return new Date(Date.now() + 1000 * count * SECONDS_IN[unit]).toISOString();
+  if (/^(now|\+( *\d{1,5}(\.\d+)? *[smhdw])+)$/i.test(text)) {
+    const parts = [...text.toLowerCase().matchAll(/([\d.]+) *(\w)/g)];
+    const seconds = parts.reduce((sum, [, count, unit]) => sum + count * SECONDS_IN[unit], 0);
+    return new Date(Date.now() + 1000 * seconds).toISOString();
+  }
   const [, day, hour = "0", rest = ":00", zone = "Z"] =
     text.match(/^(\d{4}-\d\d-\d\d)(?:[ T]+(\d\d?)(:\d\d(?::\d\d)?))? *(?:UTC|Z|([+-]\d\d:?\d\d))?$/i) ?? [];
   if (!day) throw new Error(`${text} is not a time: write 2031-03-01 08:00 (in UTC), 2031-03-01 09:00+01:00, or +2h`);

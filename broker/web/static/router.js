@@ -18,7 +18,8 @@ export function href(path, values = {}) {
   return `#/${path}${query && `?${query}`}`;
 }
 
-export const path = () => location.hash.replace(/^#\/?/, "").split("?")[0];
+// Mail and chat programs may escape the signs that a name can have.
+export const path = () => location.hash.match(/^#?\/?([^?]*)/)[1].replace(/%(2B|3A|40)/gi, decodeURIComponent);
 const parameters = () => new URLSearchParams(location.hash.match(/\?(.*)/)?.[1]);
 export const param = (name) => parameters().get(name) ?? "";
 export const params = (name) => parameters().getAll(name);

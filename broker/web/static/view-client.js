@@ -36,7 +36,7 @@ export default {
         h("b", {}, "At all entries together"),
         scopeButtons(at(scope)),
       ),
-      problemCard(status.problems),
+      problemCard(status.problems, at(`entries/*/${scope}`)),
       tiles(status.summary),
       limits.length > 0 && card("Limits", null, limitTable(limits)),
       closures.length > 0 && card("Closures", null, closureTable(closures)),

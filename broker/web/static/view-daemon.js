@@ -55,7 +55,7 @@ const SOURCES = [
 ];
 
 const CREDENTIALS = [
-  column("File", (each) => each.file, { sort: (each) => each.file, style: "name" }),
+  column("File", (each) => each.file, { sort: (each) => each.file, style: "text" }),
   column("State", (each) => state({ ok: !each.problem, error: each.problem }), {
     sort: (each) => Number(Boolean(each.problem)),
   }),

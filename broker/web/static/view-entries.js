@@ -13,7 +13,7 @@ export default {
   head: () => [headline("Entries"), filterBar(selectionFilters())],
   load: async () => ({ status: await call("GET /status", selection()) }),
   render: ({ status }) => [
-    selects() && [problemCard(status.problems), tiles(status.summary)],
+    selects() && [problemCard(status.problems, selection()), tiles(status.summary)],
     entryCard(status, { usage: recent("GET /usage").reply, target: selectionOrAll() }),
   ],
 };
