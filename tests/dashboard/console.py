@@ -118,14 +118,14 @@ class Console:
         await expect(locator).to_contain_text(text, timeout=1)
 
     async def calls_within_an_hour(self):
-        """The addresses that the page calls while it is left alone, as one text."""
+        """The last part of each path that the page calls while it is left alone."""
         urls = []
         self.page.on("request", lambda request: urls.append(request.url))
         for _ in range(6):
             await self.page.clock.fast_forward("10:00")
             await self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
             await self.page.wait_for_timeout(300)
-        return " ".join(urls)
+        return [url.partition("?")[0].rpartition("/")[2] for url in urls]
 
     async def shows_as_text(self, locator):
         await self.refreshes(locator, MARKUP)

@@ -1,7 +1,10 @@
 """What the dashboard shows, in real Chromium, on the real daemon."""
 
+import base64
+import json
 import re
 import socket
+import time
 
 from playwright.async_api import expect
 
@@ -125,9 +128,12 @@ async def test_five_problems_are_on_the_first_screen_and_every_view_of_them_is_a
     await expect(console.title).to_have_text("No such page")
 
 
-async def test_many_problems_of_one_kind_neither_hide_another_nor_widen_the_page(console, daemons):
+async def test_many_problems_of_one_kind_neither_hide_another_nor_widen_the_page(console, daemons, scratch):
     files = {letter: f"{letter * 150}.token" for letter in "abcdefghijkl"}
     entries = {f"site_{each}": {"credentials": {"scitoken_file": file}} for each, file in files.items()}
+    claims = json.dumps({"iat": int(time.time()) - 86400, "exp": int(time.time()) + 3600})
+    (scratch / "old.token").write_text(f"e30.{base64.urlsafe_b64encode(claims.encode()).decode()}.c2ln")
+    entries["old"] = {"credentials": {"scitoken_file": "old.token"}}
     config = site(**entries)
     config["demand"] += [static("bio", name, 1) for name in entries]
     daemon = daemons(config).start()
@@ -136,10 +142,11 @@ async def test_many_problems_of_one_kind_neither_hide_another_nor_widen_the_page
     await console.refreshes(console.title, "12 errors, 1 unmet")
     problems = console.card("Problems").get_by_role("listitem")
     await expect(problems).to_have_count(10)
-    await expect(problems.last).to_contain_text("max_idle of entries/north")
+    await expect(problems.nth(-2)).to_contain_text("max_idle of entries/north")
     await console.tab_to(problems.first.locator(".clamped"))
     await console.follow("Daemon")
-    await expect(console.rows("Credentials")).to_have_count(10)
+    await console.press("Show all 13")
+    await expect(console.rows("Credentials").last).to_contain_text("old.tokenoverdue")
     scroller = console.card("Credentials").locator(".scroll")
     assert await scroller.evaluate("(each) => each.scrollWidth <= each.clientWidth")
 

@@ -251,7 +251,7 @@ async def test_advice_shows_its_evidence_and_is_applied_after_a_preview(console,
     eventually(lambda: len(daemon.api("GET", "/advice")["advice"]) == 2)
     await console.open(daemon, token=daemon.token)
     await expect(console.card("Advice")).to_contain_text("busy: raise max_total from 10 to 15")
-    assert "advice" not in await console.calls_within_an_hour()
+    assert set(await console.calls_within_an_hour()) <= {"whoami", "status", "usage"}
     await console.follow("Evidence")
     advice = console.card("Best first")
     for text in (
@@ -268,6 +268,11 @@ async def test_advice_shows_its_evidence_and_is_applied_after_a_preview(console,
     await console.choose("Close")
     await console.press("Preview and apply at entries/busy")
     await expect(console.card("Preview")).to_contain_text("max_total1015")
+    daemon.api("PATCH", "/entries/busy/limits", {"max_total": 12})
+    await console.choose("Set limits")
+    await expect(console.alert).to_contain_text("max_total of entries/busy is 12 (override by admin")
+    daemon.api("DELETE", "/entries/busy/limits")
+    await console.preview("max_total1015")
     await console.confirm("Set limits")
     await console.press("Preview and apply at entries/idle")
     await console.confirm("Pause")

@@ -141,7 +141,7 @@ function top() {
     "header",
     { class: "top" },
     h("button", { class: "skip", onclick: () => document.querySelector("h1")?.focus() }, "Skip to the content"),
-    h("b", { class: "brand" }, h("img", { src: "static/icon.svg", alt: "pilot-broker" }), status?.name),
+    h("b", { class: "brand" }, status?.name),
     h("nav", { "aria-label": "Views" }, Object.entries(NAVIGATION).map(item)),
     h(
       "span",

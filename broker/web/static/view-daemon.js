@@ -54,11 +54,11 @@ const SOURCES = [
   column("Error and notices", (each) => h("div", { class: "capped" }, said(each)), { style: "text" }),
 ];
 
+const credentialState = ({ problem, expires_soon }) =>
+  problem ? badge("error", "failing") : expires_soon ? badge("forecast", "overdue") : badge("good", "ok");
 const CREDENTIALS = [
   column("File", (each) => each.file, { sort: (each) => each.file, style: "text" }),
-  column("State", (each) => state({ ok: !each.problem, error: each.problem }), {
-    sort: (each) => Number(Boolean(each.problem)),
-  }),
+  column("State", credentialState, { sort: (each) => (each.problem ? 2 : Number(each.expires_soon)) }),
   column("Kind", (each) => each.kind, { style: "roomy" }),
   column("Expires", (each) => each.expires && moment(each.expires), {
     sort: (each) => each.expires ?? "never",
@@ -67,7 +67,7 @@ const CREDENTIALS = [
   column("Used at", (each) => link(entryCount(each.entries.length), "entries", { only: each.entries.join(",") }), {
     style: "short roomy",
   }),
-  column("Problem", (each) => each.problem, { style: "text" }),
+  column("Problem", (each) => each.problem?.replace(`${each.file} `, ""), { style: "text" }),
 ];
 
 // In brief, for the overview.
