@@ -16,7 +16,6 @@ _PARTICULARS = re.compile(
     | (?<![\w./-]) [a-z0-9-]+ (?:\.[a-z0-9-]+)+ \.[a-z]{2,}\b (?<!\.gz)  # A host, but no part of a path.
     | \b [0-9a-f]{8} (?:-[0-9a-f]{4}){3} -[0-9a-f]{12} \b
     | \b (?=[a-z]*\d) (?:[0-9a-f]{6,}|[a-z0-9]{16,}) \b  # An id.
-    | \b glide_\w{6} \b  # A GlideinWMS pilot's own folder.
     | \d+ (?:[dhms](?:\ ?\d+[hms])*\b)?
     """,
     re.VERBOSE | re.IGNORECASE,

@@ -9,10 +9,10 @@ import typer
 
 import broker
 from broker.cli import app
-from broker.engine import Caller, Role
+from broker.engine import Caller, Role, errors
 from broker.engine.commands import base
 from broker.engine.commands.requests import NewRequest
-from broker.engine.commands.selection import Selection
+from broker.engine.commands.selection import Selection, select
 from broker.model import scopes
 from broker.status import metrics, views
 from broker.status.explanation import explanation
@@ -94,3 +94,12 @@ async def test_a_long_read_lets_other_tasks_run_and_survives_a_reload(rig, monke
         assert not reads.done()
         await rig.engine.reload(smaller)
         await reads
+
+
+@simulated
+async def test_a_selection_takes_many_names_but_few_globs(rig):
+    names = [f"e{n}" for n in range(150)]
+    await rig.start("".join(f"[entries.{name}]\n" for name in names))
+    assert await select(rig.engine, Selection(scope=names)) == [f"entries/{name}" for name in names]
+    with pytest.raises(errors.Invalid, match="at most 100 globs"):
+        await select(rig.engine, Selection(scope=[f"{name}*" for name in names]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from glob import has_magic
 from typing import Annotated
 
 from pydantic import Field
@@ -15,11 +16,12 @@ from broker.model import scopes
 from broker.model.scopes import Scope
 
 Pattern = Annotated[str, Field(min_length=1, max_length=300)]
+_MOST_GLOBS = 100  # Each is held against every scope.
 
 
 class Selection(Query):
     scope: list[Pattern] = Field(
-        default=[], max_length=100, description="A scope or an entry's name; `*` stands for part of a name."
+        default=[], max_length=1000, description="A scope or an entry's name; `*` stands for part of a name."
     )
     host: list[Pattern] = Field(
         default=[], max_length=20, description="Only sub-entries whose pilots go through such a host."
@@ -37,11 +39,13 @@ async def select(engine: Engine, selection: Selection) -> list[Scope]:
     """Never empty: a pattern that matches nothing is an error."""
     if not selection.selects:
         raise Invalid("say where: give a scope, a host or an attribute")
+    if sum(map(has_magic, selection.scope)) > _MOST_GLOBS:
+        raise Invalid(f"a selection takes at most {_MOST_GLOBS} globs")
     found: list[Scope] = []
     known: Collection[Scope] = ()  # Only a glob needs them.
     for given in selection.scope or ["*"]:
         pattern = in_full(given)
-        if set(pattern) & set("*?["):
+        if has_magic(pattern):
             known = known or await _all_scopes(engine)
             found += await _matching(pattern, known)
         else:
