@@ -19,6 +19,7 @@ pytest.register_assert_rewrite("tests.backends.contract")
 GRID_IS_DOWN = "the grid tests were skipped; to run them, as root: testbed/grid up && make test"
 # Slow too, beside the tests that use `daemons`: those with one of these in their id.
 SLOW = (
+    "tests/advice/",
     "tests/backends/lsf/",
     "tests/bench/",
     "tests/demand/test_pool_over_time.py",
