@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+import structlog
 
 from tests.daemon import Daemon
 from tests.grid import WORKER, WORKERS, Grid, is_up, own_copy
@@ -68,6 +69,13 @@ def pytest_runtest_makereport(item):
 def pytest_terminal_summary(terminalreporter):
     if any(GRID_IS_DOWN in str(report.longrepr) for report in terminalreporter.stats.get("skipped", ())):
         terminalreporter.write_line(GRID_IS_DOWN.capitalize(), yellow=True)
+
+
+@pytest.fixture(autouse=True)
+def _own_logging():
+    """A command that runs in this process may silence the log, which later tests read."""
+    yield
+    structlog.reset_defaults()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """`run` and `plan`: the commands that make an engine of their own."""
 
+import gc
 from typing import Annotated
 
 import typer
@@ -39,6 +40,7 @@ def run(
     main.log_warnings(settings)
     with failing_on(StoreError), failing_on(ServerError):
         asyncio.run(main.run(settings, shadow=shadow))
+    gc.freeze()  # The exit need not search every module and pilot for cycles.
 
 
 @app.command()
