@@ -15,10 +15,12 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 import typer
 
 from broker.cli import common
-from broker.cli.common import DEFAULT_CONFIG, bad_usage, fail, failing_on, load, option, safe, say, seconds_of
+from broker.cli.common import DEFAULT_CONFIG, bad_usage, fail, failing_on, option, safe, say, seconds_of
+from broker.config.errors import ConfigError
 
 if TYPE_CHECKING:
     from broker.accounting.periods import Period
+    from broker.config.effective import Config
 
 app = typer.Typer()
 
@@ -85,12 +87,12 @@ def report(
     if sacct is None:
         from broker.daemon import StoreError, history
 
-        settings = load(config)
+        settings = _settings(config)
         source = f"The pilots of {settings.broker.name}"
         with failing_on(StoreError):
             sheet = history.report(settings, options)
     else:
-        pricing = load(config).pricing if config != DEFAULT_CONFIG or config.exists() else None
+        pricing = _settings(config).pricing if config != DEFAULT_CONFIG or config.exists() else None
         source = "Standard input" if str(sacct) == "-" else str(sacct)
         try:
             with _open(sacct) as stream:
@@ -120,6 +122,16 @@ def report(
             _print_table(table, len(sheet.keys) or 1)
     for note in sheet.notes:
         say(note, err=True)
+
+
+def _settings(path: Path) -> "Config":
+    """A report submits nothing, so it skips the slow check of every entry's submission."""
+    from broker.parts import load_unchecked
+
+    with failing_on(ConfigError, common.BAD_USAGE):
+        if (draft := load_unchecked(path)).problems:
+            raise ConfigError(draft.problems)
+    return draft.config
 
 
 def _period(
