@@ -180,6 +180,20 @@ def test_local_times_give_each_month_its_exact_hours(names, cells, hours, zurich
     assert [group["core_hours"] for group in found["groups"]] == hours
 
 
+@pytest.mark.parametrize(
+    ("cells", "minutes"),
+    [
+        ("2025-03-30T01:50:00|2025-03-30T03:10:00", 20),
+        ("2025-10-26T01:50:00|2025-10-26T03:10:00", 140),
+        ("1743290000|1743311600", 360),
+        ("0001-01-01T00:00:00|0001-01-01T02:00:00", 120),
+    ],
+)
+def test_a_wait_is_the_time_that_passed_when_the_clocks_change(cells, minutes, zurich, tmp_path):
+    found = report_json(*sacct(tmp_path, "JobID|Submit|Start", f"1|{cells}"))
+    assert found["mean_wait_seconds"] == 60 * minutes
+
+
 def test_the_last_day_is_24_hours_long_when_the_clocks_change(zurich, tmp_path, monkeypatch):
     monkeypatch.setattr(time, "time", datetime(2025, 10, 26, 12).timestamp)
     file = sacct(tmp_path, "JobID|NCPUS|Start|End|Elapsed", "1|1|2025-10-24T12:00:00|Unknown|2-01:00:00")

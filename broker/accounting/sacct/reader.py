@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -134,7 +135,7 @@ class SacctFile:
             self._messages(outcomes),
             self._text("NodeList"),
             outcomes,
-            _waits(submitted, starts),
+            self._waits(submitted, starts),
             elapsed,
             self._column(*SOURCES["limit"]),
             cpu_seconds,
@@ -197,6 +198,19 @@ class SacctFile:
             if starts[at] and self._never_ran(at, outcomes[at], elapsed[at]):
                 starts[at] = None
         return starts
+
+    def _waits(self, submitted: list[Any], starts: list[Any]) -> list[float | None]:
+        # A start can seem to come before its submission when the clocks go back.
+        waits = [
+            ((start - submit).total_seconds() if start > submit else 0) if submit and start else None
+            for submit, start in zip(submitted, starts, strict=True)
+        ]
+        for at, wait in enumerate(waits):
+            # A long one may span a change of the clocks, unless it is in seconds since the epoch.
+            if wait and wait >= 3600 and not self._cells[self._index["Submit"]][at].strip().isdecimal():
+                with suppress(ValueError):  # At the calendar's ends.
+                    waits[at] = max(starts[at].timestamp() - submitted[at].timestamp(), 0)
+        return waits
 
     def _times(self, submitted: list[Any], starts: list[Any], lengths: Iterable[Any]) -> Iterable[Any]:
         ends = self._column("End")
@@ -310,14 +324,6 @@ def _after(time: datetime, span: timedelta) -> datetime:
 
 def _length(cpu_seconds: float | None, cpus: int | None) -> float | None:
     return cpu_seconds / cpus if cpu_seconds and cpus else None
-
-
-def _waits(submitted: list[Any], starts: list[Any]) -> list[float | None]:
-    # A start can seem to come before its submission when the clocks go back.
-    return [
-        ((start - submit).total_seconds() if start > submit else 0) if submit and start else None
-        for submit, start in zip(submitted, starts, strict=True)
-    ]
 
 
 @_cached
