@@ -1,10 +1,12 @@
 """`advise`."""
 
+import shlex
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from broker.cli.common import bad_usage, option, say
+from broker.cli.common import bad_usage, config_option, option, say
 from broker.cli.remote import Api, Json, Where, command
 
 app = typer.Typer()
@@ -22,13 +24,25 @@ def advise(
     """Propose changes to settings, from the history. It changes nothing."""
     if as_toml and api.as_json:
         bad_usage("Give --toml or --json, not both.")
-    api.show(api.get("/advice", where.query | {"within": within}), _as_overlay if as_toml else _in_words)
+    reply = api.get("/advice", where.query | {"within": within})
+    api.show(reply, _as_overlay if as_toml else partial(_in_words, api))
 
 
-def _in_words(reply: Json) -> None:
+def _how_to_apply(api: Api, advice: Json) -> str:
+    """A command that is pasted must reach the daemon that gave the advice, and no other."""
+    if api.url and not advice["change"]:
+        return f"In the daemon's configuration, set {advice['setting']} and reload."
+    given = {"--url": api.url, "--token-file": api.token_file, "--ca-file": api.ca_file}
+    address = "".join(f" {name} {shlex.quote(str(value))}" for name, value in given.items() if value)
+    # Only the last command calls the daemon.
+    commands = [each + config_option(api.config) for each in advice["command"].split(" && ")]
+    return f"$ {' && '.join(commands)}{address}"
+
+
+def _in_words(api: Api, reply: Json) -> None:
     for number, each in enumerate(reply["advice"], 1):
         say(f"{number}. {each['scope'].removeprefix('entries/')}: {each['summary']}")
-        say(f"   {each['evidence']}\n   {each['effect']}\n   $ {each['command']}\n")
+        say(f"   {each['evidence']}\n   {each['effect']}\n   {_how_to_apply(api, each)}\n")
     if others := reply["judged"] - len({each["entry"] for each in reply["advice"]}):
         kind = ("other " if reply["advice"] else "") + ("entry" if others == 1 else "entries")
         say(f"Nothing to change at {others:,} {kind}.")

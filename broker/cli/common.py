@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -68,6 +69,11 @@ def failing_on(kind: type[Exception], code: int = FAILED, prefix: str = "") -> I
         yield
     except kind as error:
         fail(f"{prefix}{error}", code)
+
+
+def config_option(config: Path) -> str:
+    """For the end of a command that is printed for the operator to run."""
+    return "" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}"
 
 
 def seconds_of(name: str, duration: str) -> float:

@@ -58,7 +58,7 @@ def init(
     with suppress(FileExistsError), pilot.open("x") as file:
         file.write(_STARTER_PILOT)
         pilot.chmod(0o755)
-    say(f"Wrote {config}. Edit it, then run: pilot-broker check --live{_config_option(config)}")
+    say(f"Wrote {config}. Edit it, then run: pilot-broker check --live{common.config_option(config)}")
 
 
 @app.command()
@@ -152,7 +152,7 @@ def set_values(
     elif any(key[0] == "api" or key in _NEED_RESTART for key in values):
         say("Restart the daemon to apply it.")
     else:
-        say(f"To apply it, run: pilot-broker reload{_config_option(config)}")
+        say(f"To apply it, run: pilot-broker reload{common.config_option(config)}")
 
 
 @app.command()
@@ -217,7 +217,3 @@ def _text(value: object) -> str:
 def _source(setting: "Setting", folder: Path) -> str:
     file = str(setting.file or "").removeprefix(f"{folder}/")
     return ", ".join(filter(None, (file, setting.layer)))
-
-
-def _config_option(config: Path) -> str:
-    return "" if config == DEFAULT_CONFIG else f" --config {shlex.quote(str(config))}"
