@@ -10,9 +10,13 @@ from broker.demand.pool import slot
 from tests.waiting import eventually
 
 
+def slot_with_times(user):
+    return eventually(lambda: [ad for ad in user.slots() if "GLIDEIN_ToRetire" in ad])[0]
+
+
 def lifetime(user):
     """What its slot has left, in seconds: until it retires, and from then until it dies."""
-    ad = eventually(user.slots)[0]
+    ad = slot_with_times(user)
     return ad["GLIDEIN_ToRetire"] - time.time(), ad["GLIDEIN_ToDie"] - ad["GLIDEIN_ToRetire"]
 
 
@@ -32,7 +36,7 @@ def test_the_script_and_the_broker_divide_a_wall_time_alike():
 def test_it_leaves_before_its_wall_time_though_a_job_still_runs(node, user):
     user.submit(script="exec sleep 600")
     node.start(shape={"walltime": "25s"})
-    (ad, *_) = eventually(user.slots)
+    ad = slot_with_times(user)
     assert ad["GLIDEIN_ToRetire"] < ad["GLIDEIN_ToDie"] < ad["DaemonStartTime"] + 25
     assert node.ending() == (0, "it reached its wall time")
 
@@ -76,3 +80,15 @@ def test_under_htcondor_it_goes_by_the_duration_that_its_job_is_allowed(grid, no
     )
     grid.run("condor_submit", "-", user="pilot", input=description)
     assert lifetime(user) == (pytest.approx(0.8 * 3600, abs=90), grace(3600))
+
+
+def test_a_slot_that_joins_before_it_has_its_times_does_not_wait_for_the_next_update(node, user):
+    """As on a busy node, the cron job that brings them is late: here until the slot has been listed."""
+    (node.folder / "cat").write_text(
+        f'#!/bin/sh\nwhile grep -qsx $$ cron_job.pid && ! grep -q "joined the pool" {node.folder}/stdout\n'
+        'do sleep 3; done\nexec /bin/cat "$@"\n'
+    )
+    (node.folder / "cat").chmod(0o755)
+    user.submit(script="echo ran")
+    node.start(setup=[f"PATH={node.folder}:$PATH"], interval=60)
+    eventually(lambda: user.outputs() == ["ran\n"])

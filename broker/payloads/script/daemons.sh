@@ -65,9 +65,11 @@ is_running() {
   is_alive "$glidein_master" && is_alive "${glidein_startd:-$glidein_master}"
 }
 
+is_unread() { read -rt 0 -u "$glidein_cron_pipe" _; }
+
 # The startd reads the pipe as a cron job's output, and sends it on with each slot's next update.
 publish() {
-  read -rt 0 -u "$glidein_cron_pipe" _ && return # The last one is still unread, and a full pipe would block.
+  is_unread && return # A full pipe would block.
   describe_work 0
   printf '%s\n' "$glidein_policy" "GLIDEIN_Work = \"$glidein_work\"" - >&"$glidein_cron_pipe"
   glidein_published_at=$glidein_age glidein_published_counts="$glidein_jobs $glidein_used_cpus"
@@ -77,7 +79,7 @@ publish() {
 # The negotiator must hear of a new policy soon, and up to HTCondor 24.0 only a reconfiguration sends every ad.
 # A slot that is deleted while the startd then reconnects stays in the collector, so this waits for a quiet moment.
 announce_policy() {
-  [[ $glidein_published_policy != "$glidein_announced_policy" && $glidein_startd ]] || return 0
+  [[ $glidein_published_policy != "$glidein_announced_policy" && $glidein_startd ]] && ! is_unread || return 0
   ((glidein_age - glidein_asked_at >= 2000 && glidein_age - glidein_idle_since >= 2000)) || return 0
   glidein_announced_policy=$glidein_published_policy glidein_reconfigured=1
   kill -HUP "$glidein_startd"
@@ -105,13 +107,16 @@ stop_htcondor() {
 
 # Takes the slot's size from the collector, since HTCondor may have detected it.
 is_listed() {
-  local cpus memory disk gpus system
+  local cpus memory disk gpus retires system
   run_and_watch 20 "$glidein_release/bin/condor_status" -constraint "UidDomain == \"$glidein_name\"" \
-    -af UidDomain 'int(TotalCpus)' TotalMemory 'int(TotalSlotDisk)' 'int(TotalGPUs ?: 0)' OpSysAndVer PartitionableSlot &&
-    read -r _ cpus memory disk gpus system _ <<<"$(grep -a "^$glidein_name .* true$" output)" &&
+    -af UidDomain 'int(TotalCpus)' TotalMemory 'int(TotalSlotDisk)' 'int(TotalGPUs ?: 0)' \
+    GLIDEIN_ToRetire OpSysAndVer PartitionableSlot &&
+    read -r _ cpus memory disk gpus retires system _ <<<"$(grep -a "^$glidein_name .* true$" output)" &&
     is_count "$cpus" && is_count "$memory" && is_count "$disk" && is_count "$gpus" || return
   glidein_slot_cpus=$cpus glidein_slot_memory=$memory glidein_slot_disk=$disk glidein_slot_gpus=$gpus
   glidein_system=$system
+  # On a busy node the first ad can leave before the cron job has run. Without its policy it matches no job.
+  is_count "$retires" || glidein_announced_policy=''
 }
 
 has_sent_ads() {
