@@ -62,9 +62,6 @@ async def test_a_pilot_held_for_its_credential_runs_on_and_a_release_finds_it_ag
     await driver.backend.release([pilot])
     await driver.reach([pilot], State.RUNNING)
     assert driver.view[pilot.job_id].site_job_id == copy
-
-    def starts():
-        return [ad["NumJobStarts"] for ad in grid.condor_q(broker_name, "NumJobStarts", schedd="ce@grid")]
-
-    await eventually_async(lambda: starts() != [0])  # The shadow counts a start some time after it.
-    assert starts() == [1]
+    # The schedd counts these at once, whereas a shadow may send NumJobStarts minutes late.
+    [at_site] = grid.condor_q(broker_name, "NumShadowStarts", schedd="ce@grid")
+    assert at_site["NumShadowStarts"] == 1
