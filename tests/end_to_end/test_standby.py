@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psycopg
@@ -72,7 +73,10 @@ def freeze_within_a_call(grid, leader, url):
 
 def test_a_standby_serves_reads_refuses_writes_and_takes_over_with_the_state(grid, pair):
     leader, standby = pair
-    leader.api("PATCH", "/entries/north/limits", {"max_idle": 3})
+    today, tomorrow, later = (f"{datetime.now(UTC) + timedelta(days):%a}" for days in (0, 1, 3))
+    leader.api("PATCH", "/entries/north/limits", {"max_idle": 4})
+    leader.api("PATCH", "/entries/north/limits", {"max_idle": 3, "every": f"{today},{tomorrow}"})
+    leader.api("POST", "/downtime?scope=north", {"every": later})
     ask(leader, 20)
     standby.reaches("north", idle=3)
     eventually(lambda: len(standby.api("GET", "/pilots")["pilots"]) == 3)
@@ -83,6 +87,7 @@ def test_a_standby_serves_reads_refuses_writes_and_takes_over_with_the_state(gri
     leader.kill()
     leads(standby).cycles()
     assert queued(grid, leader) == 3
+    assert [(each["every"], each["active"]) for each in standby.status()["closures"]] == [(later, False)]
     standby.api("DELETE", "/entries/north/limits")
     eventually(lambda: queued(grid, leader) == 5)
     assert leader.start().status()["standby"]
