@@ -41,7 +41,7 @@ floors: .venv/has-tools
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/floors
 	$(BIN)/uv pip install --python .venv/floors --resolution lowest-direct --editable '.[postgresql]'
 	$(BIN)/uv pip install --python .venv/floors --quiet --constraint constraints.txt \
-	  hypothesis pytest pytest-asyncio pytest-timeout pytest-xdist
+	  hypothesis playwright pytest pytest-asyncio pytest-timeout pytest-xdist
 	.venv/floors/bin/pytest -q -n 3 --dist worksteal $(FLOOR_TESTS) $(ARGS)
 
 lint: .venv/has-tools
