@@ -11,6 +11,7 @@ from broker.model.orders import Destination, Order
 from broker.orders.protocol import OrderError
 from broker.orders.sender import CollectorSender
 from tests.payloads.glideins import write_token
+from tests.waiting import eventually_async
 
 
 @pytest.fixture
@@ -50,7 +51,8 @@ async def test_the_collector_holds_just_what_each_client_published(grid, scratch
         "a/2_0": {"LeaveIfIdle": True, "MinCpus": 8, "MinMemory": 900, "MinGPUs": 1},
         'b/3[1] "': {"RetireAt": 30},
     }
-    assert "Sent" in grid.run("condor_reconfig", "-all")
+    # A new grid's own master takes some seconds to be listed.
+    await eventually_async(lambda: "Sent" in grid.run("condor_reconfig", "-all"))
 
     await sender(token).publish({("a", "1.0"): Order(11)})  # As the next daemon would.
     assert standing() == {"a/1.0": {"RetireAt": 11}, 'b/3[1] "': {"RetireAt": 30}}
