@@ -43,6 +43,7 @@ async def test_a_pilot_that_its_site_stops_has_ended_and_is_not_released(connect
 async def test_a_pilot_held_for_its_credential_runs_on_and_a_release_finds_it_again(
     connect, grid, broker_name
 ):
+    grid.condor_rule("SHADOW_LAZY_QUEUE_UPDATE = false")  # Else NumJobStarts can be minutes late.
     driver = connect("factory@grid", grid.ce)
     [pilot] = await driver.submit(driver.batch())
     await driver.reach([pilot], State.RUNNING)
@@ -62,6 +63,9 @@ async def test_a_pilot_held_for_its_credential_runs_on_and_a_release_finds_it_ag
     await driver.backend.release([pilot])
     await driver.reach([pilot], State.RUNNING)
     assert driver.view[pilot.job_id].site_job_id == copy
-    # The schedd counts these at once, whereas a shadow may send NumJobStarts minutes late.
-    [at_site] = grid.condor_q(broker_name, "NumShadowStarts", schedd="ce@grid")
-    assert at_site["NumShadowStarts"] == 1
+
+    def starts():
+        return [ad["NumJobStarts"] for ad in grid.condor_q(broker_name, "NumJobStarts", schedd="ce@grid")]
+
+    await eventually_async(lambda: starts() != [0])  # The shadow counts a start some time after it.
+    assert starts() == [1]
