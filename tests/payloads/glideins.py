@@ -102,5 +102,9 @@ class User:
         query = ("-json", "-constraint", f'GLIDEIN_Factory == "{self.broker_name}"')
         return json.loads(self.grid.run("condor_status", *query) or "[]")
 
+    def slots_with_policy(self):
+        """On a busy node, a slot's first ad may lack it."""
+        return [ad for ad in self.slots() if "GLIDEIN_ToRetire" in ad]
+
     def remove_jobs(self):
         self.grid.run("condor_rm", "-name", self.schedd, "-constraint", self.constraint, check=False)

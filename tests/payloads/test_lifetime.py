@@ -10,13 +10,9 @@ from broker.demand.pool import slot
 from tests.waiting import eventually
 
 
-def slot_with_times(user):
-    return eventually(lambda: [ad for ad in user.slots() if "GLIDEIN_ToRetire" in ad])[0]
-
-
 def lifetime(user):
     """What its slot has left, in seconds: until it retires, and from then until it dies."""
-    ad = slot_with_times(user)
+    ad = eventually(user.slots_with_policy)[0]
     return ad["GLIDEIN_ToRetire"] - time.time(), ad["GLIDEIN_ToDie"] - ad["GLIDEIN_ToRetire"]
 
 
@@ -36,7 +32,7 @@ def test_the_script_and_the_broker_divide_a_wall_time_alike():
 def test_it_leaves_before_its_wall_time_though_a_job_still_runs(node, user):
     user.submit(script="exec sleep 600")
     node.start(shape={"walltime": "25s"})
-    ad = slot_with_times(user)
+    ad = eventually(user.slots_with_policy)[0]
     assert ad["GLIDEIN_ToRetire"] < ad["GLIDEIN_ToDie"] < ad["DaemonStartTime"] + 25
     assert node.ending() == (0, "it reached its wall time")
 

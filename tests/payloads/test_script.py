@@ -221,7 +221,7 @@ def test_the_slot_that_jobs_are_offered_takes_the_jobs_that_the_real_one_takes(g
     kinds = [*JOBS_THAT_RUN, *JOBS_THAT_DO_NOT]
     user.submit_with_bindings(*(user.description(hold="true", **keys) for keys in kinds))
     node.start(shape=shape)
-    eventually(lambda: user.slots()[0]["GLIDEIN_ToRetire"])
+    eventually(user.slots_with_policy)
 
     def ads(*command):
         return list(classad2.parseAds(grid.run(*command, "-long"), classad2.ParserType.Old))
