@@ -1,6 +1,7 @@
 """`reload`, `audit`, `token` and `request`."""
 
 import json
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -27,10 +28,10 @@ def reload(
     force: Annotated[bool, option("--force", "Reload even if a file is emptied or gone.")] = False,
 ) -> None:
     """Have the daemon read its configuration again, and print what differs."""
-    api.show(api.change("POST", "/reload", how, {}, force=force), _reloaded)
+    api.show(api.change("POST", "/reload", how, {}, force=force), partial(_reloaded, api))
 
 
-def _reloaded(reply: Json) -> None:
+def _reloaded(api: Api, reply: Json) -> None:
     did = "Dry run; the file is valid" if reply["dry_run"] else "Reloaded"
     say(f"{did}." + ("" if reply["changes"] else " Nothing differs."))
     for scope, lines in reply["changes"].items():
@@ -40,7 +41,7 @@ def _reloaded(reply: Json) -> None:
         until = f" until {when(each['until'])}" if each["until"] else ""
         say(
             f"! {each['key']} of {each['scope']} stays {value}, by an override of {each['who']}{until}; "
-            f"`pilot-broker limits reset {each['scope']} {each['key']}` lifts it."
+            f"`pilot-broker limits reset {each['scope']} {each['key']}{api.address_options}` lifts it."
         )
 
 

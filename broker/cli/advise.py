@@ -1,6 +1,5 @@
 """`advise`."""
 
-import shlex
 from functools import partial
 from typing import Annotated
 
@@ -29,14 +28,11 @@ def advise(
 
 
 def _how_to_apply(api: Api, advice: Json) -> str:
-    """A command that is pasted must reach the daemon that gave the advice, and no other."""
     if api.url and not advice["change"]:
         return f"In the daemon's configuration, set {advice['setting']} and reload."
-    given = {"--url": api.url, "--token-file": api.token_file, "--ca-file": api.ca_file}
-    address = "".join(f" {name} {shlex.quote(str(value))}" for name, value in given.items() if value)
-    # Only the last command calls the daemon.
-    commands = [each + config_option(api.config) for each in advice["command"].split(" && ")]
-    return f"$ {' && '.join(commands)}{address}"
+    *on_files, last = advice["command"].split(" && ")  # Only the last calls the daemon.
+    commands = [*(each + config_option(api.config) for each in on_files), last + api.address_options]
+    return f"$ {' && '.join(commands)}"
 
 
 def _in_words(api: Api, reply: Json) -> None:

@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, redirect_stderr, suppress
 from dataclasses import dataclass, is_dataclass
@@ -20,6 +21,7 @@ from broker.cli.common import (
     JsonOption,
     argument,
     bad_usage,
+    config_option,
     fail,
     option,
     print_json,
@@ -68,6 +70,13 @@ class Api:
     url: Annotated[str | None, option("--url URL", "The daemon to call.", envvar="PILOT_BROKER_URL")] = None
     token_file: Annotated[Path | None, _file("token", "A file with the token to send.")] = None
     ca_file: Annotated[Path | None, _file("ca", "The CA of the daemon's certificate.")] = None
+
+    @property
+    def address_options(self) -> str:
+        """For the end of a printed command, so that it reaches this daemon when pasted, and no other."""
+        given = {"--url": self.url, "--token-file": self.token_file, "--ca-file": self.ca_file}
+        named = (f" {name} {shlex.quote(str(value))}" for name, value in given.items() if value)
+        return config_option(self.config) + "".join(named)
 
     def get(self, path: str, query: Mapping[str, object] | None = None) -> Json:
         return self.call("GET", path, query)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -94,6 +95,16 @@ def _size(value: object) -> int:
     return size
 
 
+def _url(url: str) -> str:
+    parts = urlsplit(url := url.strip())
+    if "@" in parts.netloc:
+        raise ValueError("must not hold a password, which would be logged")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError('must be an address such as "https://server.example.org"')
+    return url
+
+
+Url = Annotated[str, AfterValidator(_url)]
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$", max_length=128)]
 Count = Annotated[int, Field(ge=0, le=LARGEST_LIMIT)]
 Amount = Annotated[Decimal, Field(ge=0, le=10**12, strict=False, allow_inf_nan=False)]

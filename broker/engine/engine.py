@@ -14,7 +14,7 @@ from broker.backends.protocol import Backend
 from broker.config.effective import Config
 from broker.config.tables import BackendSettings
 from broker.demand.protocol import Source
-from broker.engine.credentials import CredentialReader, files_of_entries
+from broker.engine.credentials import CredentialReader, Users, files_of_entries
 from broker.engine.orders import Dispatcher
 from broker.engine.parts import Parts
 from broker.engine.planning import Planner
@@ -57,6 +57,7 @@ class Engine:
         self.planner = Planner(self.ledger, rng, shadow)
         self.credentials = CredentialReader(self.ledger, parts.read_credential)
         self.orders = Dispatcher(self.ledger, saved, parts.make_sender, partial(self._spawn, self))
+        self._services = [make(self.ledger, shadow) for make in parts.services]
         self.read_output = parts.read_output
         self._parts = parts
         self._rng = rng
@@ -88,12 +89,13 @@ class Engine:
     async def run(self) -> None:
         """Until cancelled. A fault of the broker's own ends it: a restart is safer than going on."""
         try:
-            await self.credentials.read(self.credentials.in_file)
+            await self._prepare(self.config, self.credentials.in_file)
             for work in (
                 self._keep_expiring,
                 self.credentials.keep_reading,
                 self.credentials.keep_retrying,
                 self.planner.keep_planning,
+                *(service.run for service in self._services),
             ):
                 self._spawn(self, work())
             if not self.shadow:
@@ -108,7 +110,7 @@ class Engine:
 
     async def run_once(self) -> None:
         """List everything once, and plan."""
-        await self.credentials.read(self.credentials.in_file)
+        await self._prepare(self.config, self.credentials.in_file)
         await asyncio.gather(*(runner.cycle() for runner in self.runners.values()))
         await asyncio.gather(*(reader.read() for reader in self.readers.values()))
         await self.planner.update()
@@ -159,7 +161,7 @@ class Engine:
         """Raises ReloadError, and then nothing has changed."""
         async with self._reloading:
             files = files_of_entries(config.entries.values())
-            await self.credentials.read(files)
+            await self._prepare(config, files)
             backends = self.check_reload(config)
             sources = self._parts.make_sources(config)
             retired: list[Runner | SourceReader] = [
@@ -183,6 +185,8 @@ class Engine:
                     self.ledger.demand.drop_source(part.source.name)
             self.ledger.reconfigure(config)
             self.credentials.in_file = files
+            for service in self._services:
+                service.reconfigure()
             for name, backend in backends.items():
                 self.runners[name] = self._runner(backend)
                 self._start(self.runners[name])
@@ -191,6 +195,11 @@ class Engine:
                     self.readers[source.name] = self._reader(source)
                     self._start(self.readers[source.name])
             self.list_soon()
+
+    async def _prepare(self, config: Config, files: Users) -> None:
+        """What the first plan with a configuration must know. A service may write some of the files."""
+        await asyncio.gather(*(service.prepare(config) for service in self._services))
+        await self.credentials.read(files)
 
     async def _keep_expiring(self) -> None:
         """Ends things on time. Once an interval it also stores what no other task has."""

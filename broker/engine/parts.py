@@ -1,6 +1,7 @@
 """What the engine is handed, so that a simulation can run it unchanged."""
 
 import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,30 @@ from broker.engine.orders import MakeSender
 from broker.model.pilots import Ending, Place
 from broker.model.requests import Request
 from broker.state import credentials
+from broker.state.ledger import Ledger
+
+
+class Service(ABC):
+    """A feature that works on the ledger beside the planner, such as the renewal of tokens.
+
+    It reports what fails outside to `ledger.faults`. With `shadow` it only reads.
+    """
+
+    def __init__(self, ledger: Ledger, shadow: bool) -> None:
+        self.ledger = ledger
+        self.shadow = shadow
+
+    async def prepare(self, config: Config) -> None:
+        """Called before the first plan with a configuration, which waits for it: a few seconds at most."""
+        return
+
+    def reconfigure(self) -> None:
+        """Called as soon as the ledger has a reloaded configuration."""
+        return
+
+    @abstractmethod
+    async def run(self) -> None:
+        """Until cancelled. An exception ends the daemon."""
 
 
 def stage_files(backend: Backend[Any, Any], batch: Batch[Any]) -> None:
@@ -41,3 +66,4 @@ class Parts:
     read_ending: Callable[[Ending, str], Ending] = lambda ending, stdout: ending
     read_credential: ReadCredential = credentials.read_credential
     make_sender: MakeSender | None = None  # Without it, glideins get no orders.
+    services: Sequence[Callable[[Ledger, bool], Service]] = ()

@@ -25,6 +25,7 @@ from broker.state.clock import Clock, SteadyClock
 from broker.state.controls import Controls
 from broker.state.credentials import Credentials
 from broker.state.demand import Demand
+from broker.state.faults import Faults
 from broker.state.health import SiteHealth
 from broker.state.journal import Journal
 from broker.state.marks import Marks
@@ -54,6 +55,7 @@ class Ledger:
         self.health = SiteHealth(config, self.journal, self.marks, self.controls, self.demand, saved, rng)
         self.batch_sizes = BatchSizes(clock)
         self.credentials = Credentials(self.marks)
+        self.faults = Faults()
         self.work = WorkLog(self.journal, saved)
         self.trackers: dict[str, Tracker] = {}
         # Since the daemon started, by entry and by "submitted", "refused", "started" or an outcome.

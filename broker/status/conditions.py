@@ -90,6 +90,14 @@ def orders(picture: Picture) -> Found:
                 yield Condition("warning", "orders", collector, text, entries=entries, cause=cause)
 
 
+def services(picture: Picture) -> Found:
+    for fault in picture.engine.ledger.faults:
+        entries = [name for name in picture.by_name if name in fault.entries]
+        if entries or picture.scopes is None:
+            found = Condition(fault.level, fault.code, fault.subject, fault.text, entries=entries)
+            yield _reworded(found, fault.code, f"{fault.subject}: {fault.text}")
+
+
 def backends(picture: Picture) -> Found:
     for name, backend in picture.backends.items():
         if backend.ok or not picture.includes(scope := scopes.backend(name)):
@@ -286,4 +294,16 @@ def _gist_at(entry: EntryPicture, sub_entry: str, reason: str) -> str:
     return gist(reason, [*names, sub_entry] if len(entry.sub_entries) > 1 else names)
 
 
-_FAULTS = (_database, sources, orders, backends, _budgets, backoffs, credentials, _held, _stalls, _overlays)
+_FAULTS = (
+    _database,
+    sources,
+    services,
+    orders,
+    backends,
+    _budgets,
+    backoffs,
+    credentials,
+    _held,
+    _stalls,
+    _overlays,
+)

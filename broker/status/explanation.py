@@ -35,7 +35,12 @@ def explanation(picture: Picture, endings: Rows) -> list[Condition]:
         *_retiring(entry),
         # The other faults show in a decision or a note.
         *_faults(
-            picture, conditions.orders, conditions.backends, conditions.backoffs, conditions.credentials
+            picture,
+            conditions.services,
+            conditions.orders,
+            conditions.backends,
+            conditions.backoffs,
+            conditions.credentials,
         ),
         *_smaller_batches(entry),
         *_learnt(entry),

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import chain, islice
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.metrics_core import Metric
@@ -22,6 +23,7 @@ from broker.model.controls import Closure, Override
 from broker.model.pilots import Counts, Outcome
 from broker.model.scopes import Scope
 from broker.policy.usage import Usage
+from broker.state.faults import Code
 from broker.status.conditions import Condition, faults
 from broker.status.picture import EntryPicture, Picture
 from broker.status.replies import Credential
@@ -37,6 +39,7 @@ FAMILIES = {
     "database_up": ("", "0 while the database cannot be written."),
     "source_up": ("source", "0 while a source of demand cannot be read."),
     "source_notices": ("source", "Notices of demand that became no request."),
+    "service_faults": ("code", "Failing issuers, downtime feeds and exports, and faults in staging."),
     "backend_up": ("backend", "1 if the last listing succeeded."),
     "backend_cycles_total": ("backend", "Listings that succeeded."),
     "backend_cycle_seconds": ("backend", "How long the last cycle took."),
@@ -96,6 +99,7 @@ async def collect(broker: Broker) -> Iterable[Metric]:
     rows = chain(
         _parts(picture, broker.is_shadow),
         chain.from_iterable(map(_entry, picture.entries)),
+        _services(picture),
         _clients(picture),
         _faults(await faults(picture)),
         _credentials(picture),
@@ -183,6 +187,12 @@ def _clients(picture: Picture) -> Rows:
         yield "client_requested_pilots", (label,), counts.pop("requested")
         for state, count in counts.items():
             yield "client_pilots", (label, state), count
+
+
+def _services(picture: Picture) -> Rows:
+    counts = Counter(fault.code for fault in picture.engine.ledger.faults)
+    for code in get_args(Code):
+        yield "service_faults", (code,), counts[code]
 
 
 def _faults(found: list[Condition]) -> Rows:

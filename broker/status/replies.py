@@ -17,11 +17,15 @@ FaultCode = Literal[
     "budget",
     "source",
     "notice",
+    "staging",
+    "issuer",
     "credential",
     "orders",
     "backoff",
     "held",
     "stall",
+    "feed",
+    "export",
     "overlay",
 ]
 
@@ -130,7 +134,7 @@ class Finding(Reply):
     """`code` is a decision's, or one of:
 
     no_request, not_served, source, refused, waiting, stalled, held, at_site, leaving, ended, learnt,
-    retiring, orders.
+    retiring, orders, staging, issuer.
     """
 
     code: str
