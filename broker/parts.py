@@ -119,7 +119,7 @@ def make_batch(
     if request:
         own = {"scitoken_file": request.scitoken_file, "proxy_file": request.proxy_file}
         credentials = credentials.model_copy(update={key: path for key, path in own.items() if path})
-    pilot, options, private = launch.pilot, sub_entry.options, accounts.private_paths
+    pilot, options, private = launch.pilot, sub_entry.options_for(place.client), accounts.private_paths
     no_executable = Path()  # The payload sets it.
     batch = Batch(batch_id, place, count, no_executable, pilot, options, credentials, private_paths=private)
     if config.glideinwms:
@@ -155,7 +155,9 @@ def sample_places(config: Config) -> Iterator[tuple[Place, Launch]]:
             if not (entry.enabled and sub_entry.enabled):
                 continue
             clients = entry.allowed_clients
-            for client in sub_entry.launches if clients is None else clients:
+            for client in (
+                {**sub_entry.launches, **sub_entry.options_by_client} if clients is None else clients
+            ):
                 if launch := sub_entry.launch(client):
                     name = SAMPLE_CLIENT if client == ANY_CLIENT else client
                     for backend in sub_entry.backends:
@@ -174,7 +176,7 @@ def _batch_problems(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> 
     config, known = draft.config, dict[Hashable, list[str]]()
     for place, launch in sample_places(config):
         entry = config.entries[place.entry]
-        options = entry.sub_entries[place.sub_entry].options
+        options = entry.sub_entries[place.sub_entry].options_for(place.client)
         # Names matter only by their length, which tags limit. A glidein also advertises attributes.
         length = len(place.entry) + len(place.sub_entry) + len(place.client)
         attributes = "" if launch.pilot.executable else repr(entry.attributes)

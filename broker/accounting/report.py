@@ -44,6 +44,8 @@ def of_sacct(file: SacctFile, options: Options) -> Sheet:
     if options.period != ALL_TIME:
         file.require("day", "a span of time")
     sheet = _of_jobs(file, options, file)
+    if "client" in options.by and not file.has_tags:
+        sheet.notes.append("The file has no JobName, so pilots count for their User, not for their clients.")
     return replace(sheet, summary=sheet.summary | {"steps": file.steps}, notes=file.notes + sheet.notes)
 
 

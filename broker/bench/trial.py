@@ -35,7 +35,7 @@ def trial_batch(config: Config, backend: Backend[Any, Any], entry: str | None) -
     for place, launch in parts.sample_places(config):
         if place.backend == backend.name and entry in (None, place.entry):
             shape = launch.pilot.model_copy(update={"arguments": (), "glidein": None, "glideinwms": None})
-            options = config.entries[place.entry].sub_entries[place.sub_entry].options
+            options = config.entries[place.entry].sub_entries[place.sub_entry].options_for(place.client)
             break
     else:
         if entry:

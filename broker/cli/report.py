@@ -92,7 +92,7 @@ def report(
         with failing_on(StoreError):
             sheet = history.report(settings, options)
     else:
-        pricing = _settings(config).pricing if config != DEFAULT_CONFIG or config.exists() else None
+        own = _settings(config) if config != DEFAULT_CONFIG or config.exists() else None
         source = "Standard input" if str(sacct) == "-" else str(sacct)
         try:
             with _open(sacct) as stream:
@@ -100,7 +100,8 @@ def report(
                     chain.from_iterable(_with_progress(stream)),
                     delimiter=delimiter and delimiter.replace("\\t", "\t"),
                     columns=columns.strip(", ").split(",") if columns else None,
-                    pricing=pricing,
+                    pricing=own.pricing if own else None,
+                    broker=own.broker.name if own else None,
                     cluster=cluster,
                     memory=right_size,
                     dated=options.dated,

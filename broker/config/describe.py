@@ -54,7 +54,10 @@ def _table(config: Config, key: str, name: str) -> Any:
     """A sub-entry's options are shown under the name of their back end's type, as in the file."""
     described = _plain(getattr(config, key)[name])
     for sub_entry in described.get("sub_entries", {}).values():
-        sub_entry[config.backends[sub_entry["backends"][0]].type] = sub_entry.pop("options")
+        type_name = config.backends[sub_entry["backends"][0]].type
+        sub_entry[type_name] = sub_entry.pop("options")
+        for client, options in sub_entry.pop("options_by_client").items():
+            sub_entry.setdefault("clients", {})[client] = {type_name: options}
         for launch in sub_entry["launches"].values():
             if startup := launch["pilot"].get("glideinwms"):  # Only flags that do something are shown.
                 flags, attributes = startup["flags"], described["attributes"]

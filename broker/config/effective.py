@@ -60,6 +60,10 @@ class SubEntry:
     limits: Limits = NO_LIMITS
     groups: tuple[str, ...] = ()  # With the entry's.
     cluster: str | None = None  # For prices; None means the back end's name.
+    options_by_client: Mapping[str, Table] = field(default_factory=dict)  # Of those that have their own.
+
+    def options_for(self, client: str) -> Table:
+        return self.options_by_client.get(client, self.options)
 
     def launch(self, client: str) -> Launch | None:
         return self.launches.get(client) or self.launches.get(ANY_CLIENT)

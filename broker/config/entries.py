@@ -6,6 +6,7 @@ from functools import reduce
 
 from broker.config.document import EntryTable, Raw, TemplateTable
 from broker.config.effective import Entry, SubEntry
+from broker.config.fields import Table
 from broker.config.files import Files, RawTable
 from broker.config.launches import LAUNCH_KEYS, Launches
 from broker.config.layers import LayerChecker, Types
@@ -33,6 +34,7 @@ class EntryBuilder:
         self._validator = validator
         self._checker = LayerChecker(files, types, validator)
         self._launches = Launches({name: raw for name, raw in clients.items() if raw}, validator)
+        self._clients = {name: own for name, raw in clients.items() if (own := only(raw or {}, *types))}
         self._all_clients_known = None not in clients.values()
         self._defaults = self._layer(files.single["defaults"]) if "defaults" in files.single else ({}, set())
         self._templates = {name: self._layer(table) for name, table in files.named["templates"].items()}
@@ -85,6 +87,8 @@ class EntryBuilder:
         self._refuse_unused(own, set(used.values()), origin)
         for name, layer in own.get("sub_entries", {}).items():
             self._refuse_unused(layer, {used[name]}, origin.at("sub_entries", name))
+        for client, layer in own.get("clients", {}).items():
+            self._refuse_unused(layer, set(used.values()), origin.at("clients", client))
         if any(sub_entry.launches for sub_entry in built.values()) or raw.get("allowed_clients") == []:
             return built
         if self._all_clients_known:
@@ -124,4 +128,18 @@ class EntryBuilder:
             limits=self._validator.or_default(Limits, raw.get("limits", {})),
             groups=tuple(dict.fromkeys(map(str, [*entry_raw.get("groups", ()), *raw.get("groups", ())]))),
             cluster=str(raw["cluster"]) if "cluster" in raw else None,
+            options_by_client=self._options_by_client(
+                first, raw.get(first, {}), entry_raw.get("clients", {})
+            ),
         )
+
+    def _options_by_client(
+        self, type_name: str, shared: Raw, at_entry: Mapping[str, Raw]
+    ) -> dict[str, Table]:
+        own: Raw = {}
+        for clients in (self._clients, at_entry):
+            own = merged(own, {name: raw[type_name] for name, raw in clients.items() if raw.get(type_name)})
+        schema = self._types[type_name]().Options
+        return {
+            name: self._validator.or_default(schema, shared | raw).for_client() for name, raw in own.items()
+        }

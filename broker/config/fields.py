@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, ClassVar, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -33,6 +33,16 @@ class Table(BaseModel):
     model_config = ConfigDict(
         frozen=True, strict=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False
     )
+
+
+class ClientOptions(Table):
+    """A back end's `Options`, where a client may have its own value for each of `CLIENT_KEYS`."""
+
+    CLIENT_KEYS: ClassVar[tuple[str, ...]]
+
+    def for_client(self) -> Self:
+        """Called once the client's values are in, to make them win over the entry's other options."""
+        return self
 
 
 class IncludedText(str):

@@ -1,11 +1,11 @@
 """Validates each layer by itself, so that errors name where a key was written."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from broker.config.document import EntryClientTable, Raw, SubEntryTable
 from broker.config.errors import nearest
-from broker.config.fields import Table
+from broker.config.fields import ClientOptions, Table
 from broker.config.files import Files
 from broker.config.merging import PROGRAMS
 from broker.config.validation import Origin, Validator, tables_in
@@ -33,13 +33,13 @@ class LayerChecker:
 
     def faults(self, schema: type[Table], raw: Raw, origin: Origin) -> set[str]:
         """Reports every problem of one layer, and returns the top-level keys that have one."""
-        types: Collection[str] = self._types if issubclass(schema, SubEntryTable) else ()
+        types, of_client = self._types, issubclass(schema, EntryClientTable)
         own = {key: value for key, value in raw.items() if key not in types}
         faults = {
             str(key[0]) if key else "" for key in self._validator.validate_layer(schema, own, origin, types)
         }
         for key in raw:
-            if key in types and not self._options_are_valid(key, raw[key], origin.at(key)):
+            if key in types and not self._options_are_valid(key, raw[key], origin.at(key), of_client):
                 faults.add(key)
             if key in _NAMES and key not in faults and not self._names_exist(key, raw[key], origin.at(key)):
                 faults.add(key)
@@ -56,12 +56,20 @@ class LayerChecker:
                         faults.add(key)
         return faults
 
-    def _options_are_valid(self, type_name: str, raw: object, origin: Origin) -> bool:
+    def _options_are_valid(self, type_name: str, raw: Any, origin: Origin, of_client: bool) -> bool:
         try:
-            return not self._validator.validate_layer(self._types[type_name]().Options, raw, origin)
+            schema = self._types[type_name]().Options
         except Unavailable as error:
             self._validator.report(origin, str(error))
             return False
+        if self._validator.validate_layer(schema, raw, origin):
+            return False
+        allowed = schema.CLIENT_KEYS if issubclass(schema, ClientOptions) else ()
+        refused = [key for key in raw if key not in allowed] if of_client else []
+        for key in refused:
+            only = f"; a client may set only {', '.join(allowed)}" if allowed else ""
+            self._validator.report(origin.at(key), f"is the same for all clients of an entry{only}")
+        return not refused
 
     def _names_exist(self, key: str, value: str | list[str], origin: Origin) -> bool:
         table, word = _NAMES[key]

@@ -57,7 +57,7 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
         for table in files.listed["demand"]
         if (source := _typed(table, source_types, validator))
     ]
-    clients, client_layers = _clients(files, validator)
+    clients, client_layers = _clients(files, backend_types, validator)
     builder = EntryBuilder(files, backend_types, backends, client_layers, validator)
     built = {name: builder.build(name, *table) for name, table in files.named["entries"].items()}
     entries = {name: entry for name, entry in built.items() if entry}
@@ -109,12 +109,15 @@ def _typed(table: RawTable, types: Types, validator: Validator) -> Any:
     return None
 
 
-def _clients(files: Files, validator: Validator) -> tuple[dict[str, Client], dict[str, Raw | None]]:
+def _clients(
+    files: Files, types: Types, validator: Validator
+) -> tuple[dict[str, Client], dict[str, Raw | None]]:
     """The clients, and each client's table as written, or None if that is invalid."""
-    checker, clients, layers = LayerChecker(files, {}, validator), {}, dict[str, Raw | None]()
+    checker, clients, layers = LayerChecker(files, types, validator), {}, dict[str, Raw | None]()
     for name, (raw, origin) in files.named["clients"].items():
         layers[name] = None if checker.faults(ClientTable, raw, origin) else raw
-        own = {key: value for key, value in raw.items() if key != "pilot"}  # An entry may complete the pilot.
+        # An entry may complete the pilot.
+        own = {key: value for key, value in raw.items() if key != "pilot" and key not in types}
         if table := validator.validate(ClientTable, own, origin):
             clients[name] = Client(table.limits, table.weight, table.account, table.budget)
     return clients, layers

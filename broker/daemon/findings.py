@@ -42,7 +42,8 @@ async def findings(config: Config) -> list[Finding]:
     files: dict[Path, None] = {}
     secrets: dict[CredentialFile, None] = {}
     for place, launch in parts.sample_places(config):
-        kind = id(config.entries[place.entry].sub_entries[place.sub_entry].options), id(launch)
+        sub_entry = config.entries[place.entry].sub_entries[place.sub_entry]
+        kind = id(sub_entry.options_for(place.client)), id(launch)
         if kind not in batches[place.backend]:
             batch = batches[place.backend][kind] = parts.make_batch(config, place, 1, parts.SAMPLE_BATCH_ID)
             files |= {path: None for path in (batch.executable, *batch.files) if path not in batch.generated}

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache, partial
 from itertools import chain, compress, repeat
-from operator import not_
+from operator import contains, not_
 from typing import Any
 
 from broker.accounting.jobs import FAILURES, Job
@@ -15,13 +15,14 @@ from broker.accounting.sacct import values
 from broker.accounting.sacct.layout import SacctError
 from broker.accounting.sacct.repeats import Repeats
 from broker.accounting.sacct.rows import MAKE_PARSABLE, Row, Rows, bad_cell
+from broker.backends.cluster.tags import Tags
 from broker.config.tables import Pricing
 from broker.model.pilots import Outcome
 from broker.policy.prices import price_of, tier_of
 
 # The columns that can give each field of a job, the best first.
 SOURCES = {
-    "client": ("User",),
+    "client": ("User", "JobName"),
     "entry": ("Partition",),
     "account": ("Account",),
     "submitted": ("Submit",),
@@ -34,6 +35,7 @@ SOURCES = {
 _ESSENTIAL = {*SOURCES["elapsed"], "AllocCPUS", "NCPUS", "CPUTime", "CPUTimeRAW"}
 _REPETITIVE = {"State", "Timelimit", "TimelimitRaw", "AllocTRES", "ReqTRES", "ReqMem"}
 _REPETITIVE |= {"AllocCPUS", "NCPUS", "ReqCPUS", "NNodes", "NTasks"}
+_TAGGED = ("Comment", "JobName")  # The comment keeps the tags where a site rewrites the name.
 _SIGNS_OF_A_RUN = {"NodeList", "AllocTRES", "AllocCPUS", "State", "Start", "End"}
 # Fields that only `--by` or a period needs, so that no note is made of their absence.
 _FURTHER_SOURCES = {
@@ -57,11 +59,13 @@ class SacctFile:
         columns: Sequence[str] | None = None,
         pricing: Pricing | None = None,
         cluster: str = "",
+        broker: str | None = None,
         memory: bool = False,
         dated: bool = False,
     ) -> None:
         """`cluster` is for a file without that column.
 
+        `broker` names the broker whose pilots count for their clients; None stands for any.
         With `memory`, requests and peaks are read too. With `dated`, jobs say when they ran.
         """
         self._rows = Rows(lines, delimiter, columns)
@@ -72,6 +76,7 @@ class SacctFile:
         self._run_columns = _SIGNS_OF_A_RUN & self._index.keys()
         self._pricing, self._cluster, self._memory, self._dated = pricing, cluster, memory, dated
         self._price = _cached(self._look_up_price)
+        self._client_in = _cached(partial(_client_in, broker))
         self._truncated: Counter[str] = Counter()
         self._ranges = 0
         self._repeats = Repeats()
@@ -89,6 +94,10 @@ class SacctFile:
         if not self.has(field):
             column = (SOURCES | _FURTHER_SOURCES)[field][0]
             raise SacctError(f"{purpose} needs the column {column}, which the file lacks")
+
+    @property
+    def has_tags(self) -> bool:
+        return not self._index.keys().isdisjoint(_TAGGED)
 
     def __iter__(self) -> Iterator[Job]:
         return chain.from_iterable(self._blocks())
@@ -128,7 +137,7 @@ class SacctFile:
         lengths = elapsed if self.has("elapsed") else map(_length, cpu_seconds, cpus)
         fields = zip(
             ids,
-            self._text("User"),
+            self._clients(),
             self._text("Partition"),
             accounts,
             clusters,
@@ -156,6 +165,17 @@ class SacctFile:
             return jobs  # An id alone may be that of a requeued job, or have wrapped around.
         runs = list(zip(clusters, ids, submitted, starts, strict=True))
         return self._repeats.unique(jobs, runs, None not in outcomes)
+
+    def _clients(self) -> list[str]:
+        """All pilots are jobs of one user, and only their tags tell whose they are."""
+        clients = self._text("User")
+        for name in filter(self._index.__contains__, _TAGGED):
+            texts = self._text(name)
+            if self._rows.layout.delimiter is None:
+                self._truncated[name] += sum(text.endswith("+") and "/" in text for text in texts)
+            for at in compress(range(len(texts)), map(contains, texts, repeat("/"))):
+                clients[at] = self._client_in(texts[at]) or clients[at]
+        return clients
 
     def _text(self, name: str, absent: str = "") -> list[str]:
         if name not in self._index:
@@ -297,6 +317,11 @@ class SacctFile:
         if skipped := self._rows.skipped:
             notes.append(f"Skipped {skipped} lines that are not rows, from line {self._rows.first_skipped}.")
         return notes
+
+
+def _client_in(broker: str | None, job_name: str) -> str | None:
+    tags = Tags(broker or job_name.partition("/")[0], "").read(job_name)
+    return tags[0].client if tags else None
 
 
 def _in_order(

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
-from broker.backends import Batch, Items, Table, templates
+from broker.backends import Batch, Items, templates
+from broker.config.fields import ClientOptions
 from broker.config.tables import PilotSettings
 
 # bsub fails with 255, as ssh does, so only its message shows that it refused the job.
@@ -28,9 +29,21 @@ _FORBIDDEN = {
 }
 
 
-class LsfOptions(Table):
-    queue: Annotated[str, Field(pattern=r"^[^\x00-\x20-][^\x00-\x1f]*$")] | None = None
+_Value = Annotated[str, Field(pattern=r"^[^\x00-\x20-][^\x00-\x1f]*$")]
+
+
+class LsfOptions(ClientOptions):
+    CLIENT_KEYS = ("project",)
+
+    queue: _Value | None = None
+    project: _Value | None = None
     arguments: Items[str] | None = None  # None means `default_templates`.
+
+    def for_client(self) -> Self:
+        if self.arguments is None:
+            return self
+        others = (word for before, word in pairwise(["", *self.arguments]) if "-P" not in (before, word))
+        return self.model_copy(update={"arguments": tuple(others)})
 
 
 def default_templates(pilot: PilotSettings) -> list[str]:
@@ -71,6 +84,7 @@ def arguments(batch: Batch[LsfOptions], name: str) -> list[str]:
     return [
         *("-J", f"{name}[1-{batch.count}]"),
         *(["-q", options.queue] if options.queue and "-q" not in own else []),
+        *(["-P", options.project] if options.project and "-P" not in own else []),
         *(["-H"] if batch.held else []),
         *templates.expand(own, batch),
     ]

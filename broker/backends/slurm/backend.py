@@ -139,7 +139,9 @@ class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
             arguments = tuple(sbatch.arguments(batch, "pilot-broker-check", "/tmp"))
             if arguments not in tried:
                 tried[arguments] = await self._try_sbatch(arguments, sbatch.max_times(shown))
+            account = sbatch.given(arguments, "account", "A")
             subject = f"sbatch for {batch.place.entry}/{batch.place.sub_entry}"
+            subject += f" under the account {account}" if account else ""
             findings.append(replace(tried[arguments], subject=subject))
         return tuple(dict.fromkeys(findings))
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from math import inf
-from typing import Annotated
+from typing import Annotated, Self
 
 from pydantic import Field
 
-from broker.backends import Batch, Items, Table, templates
+from broker.backends import Batch, Items, templates
+from broker.config.fields import ClientOptions
 from broker.model.units import parse_slurm_duration
 
 _Word = Annotated[str, Field(pattern=r"^[^\s\x00]+$")]
@@ -53,10 +54,18 @@ _FORBIDDEN = {
 }
 
 
-class SlurmOptions(Table):
+class SlurmOptions(ClientOptions):
+    CLIENT_KEYS = ("account",)
+
     partition: _Word | None = None
     account: _Word | None = None
     arguments: Items[str] = ()
+
+    def for_client(self) -> Self:
+        if given(self.arguments, "account", "A") is None:
+            return self
+        last = f"--account={self.account}".replace("%", "%%")
+        return self.model_copy(update={"arguments": (*self.arguments, last)})
 
 
 def given(words: Sequence[str], name: str, letter: str = "") -> str | None:
