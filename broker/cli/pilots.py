@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -210,7 +211,8 @@ def probe(
             "passed" if pilot["outcome"] == "completed" else "failed" if pilot["ended"] else "unfinished"
         )
         verdicts[pilot["sub_entry"]] = {"verdict": verdict, "text": _progress(pilot), "pilot": pilot}
-    api.show({"entry": entry, "client": client, "sub_entries": dict(sorted(verdicts.items()))}, _verdicts)
+    reply = {"entry": entry, "client": client, "sub_entries": dict(sorted(verdicts.items()))}
+    api.show(reply, partial(_verdicts, api))
     if any(each["verdict"] != "passed" for each in verdicts.values()):
         raise typer.Exit(FAILED)
 
@@ -242,11 +244,12 @@ def _progress(pilot: Json) -> str:
     return _state(pilot) + node + (f": {words}" if (words := _reason(pilot)) else "")
 
 
-def _verdicts(reply: Json) -> None:
+def _verdicts(api: Api, reply: Json) -> None:
     verdicts = reply["sub_entries"]
     rows = [each | {"pilot": each["pilot"] and each["pilot"]["id"]} for each in named_items(verdicts)]
     table(rows, "sub_entry verdict pilot detail", sub_entry="name", detail="text")
     if any(each["pilot"] for each in verdicts.values()):
-        say("\n`pilot-broker logs PILOT` prints a pilot's output.")
+        say(f"\n`pilot-broker logs PILOT{api.address_options}` prints a pilot's output.")
     if left := [f"--id {e['pilot']['id']}" for e in verdicts.values() if e["verdict"] == "unfinished"]:
-        say(f"Unfinished pilots stay in their queue: `pilot-broker remove --running {' '.join(left)}`.")
+        removal = f"pilot-broker remove --running {' '.join(left)}{api.address_options}"
+        say(f"Unfinished pilots stay in their queue: `{removal}`.")

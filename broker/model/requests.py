@@ -1,8 +1,8 @@
 """Requests: how many pilots a client wants kept at an entry."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from enum import IntEnum
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum, StrEnum, auto
 from pathlib import Path
 from typing import Literal
 
@@ -30,6 +30,16 @@ class Removal(IntEnum):
     RUNNING = 3  # Only where an operator has allowed it.
 
 
+class Supply(StrEnum):
+    """What a request can give to a pilot that needs it to enter its site or to join a pool."""
+
+    SCITOKEN = auto()
+    PROXY = auto()
+    TOKEN_FOR_PROXY = auto()  # A token that may stand in for a proxy at the site.
+    COLLECTOR = auto()
+    IDTOKEN = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """Keep `idle` pilots of `client` queued at `entry`, and at most `total` alive."""
@@ -50,6 +60,7 @@ class Request:
     scitoken_file: Path | None = None
     proxy_file: Path | None = None
     parameters: Mapping[str, str] = field(default_factory=dict)
+    supplies: frozenset[Supply] = frozenset()  # What those credentials and parameters amount to.
 
     @property
     def follows_jobs(self) -> bool:
@@ -59,6 +70,22 @@ class Request:
     @property
     def credential_files(self) -> list[CredentialFile]:
         return credential_files(self.scitoken_file, self.proxy_file)
+
+    def borrowing_from(self, lender: "Request") -> "Request":
+        """With the lender's credentials and parameters, but still with pilots of its own."""
+        return replace(
+            self,
+            scitoken_file=lender.scitoken_file,
+            proxy_file=lender.proxy_file,
+            parameters=lender.parameters,
+            supplies=lender.supplies,
+        )
+
+
+def lender_among(requests: Iterable[Request]) -> Request | None:
+    """Of the requests that bring credentials and parameters, the one that asks for most pilots."""
+    lenders = (each for each in requests if each.tag and each.parameters)
+    return min(lenders, key=lambda each: (-each.idle, -(each.total or 0), each.key), default=None)
 
 
 def added_up(requests: Sequence[Request]) -> tuple[int, int | None]:

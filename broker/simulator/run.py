@@ -16,7 +16,7 @@ from broker.engine.parts import Parts
 from broker.model import scopes
 from broker.model.pilots import Outcome, State
 from broker.model.records import Pilot
-from broker.model.requests import REST, Request, added_up
+from broker.model.requests import REST, Request, Supply, added_up
 from broker.policy import usage
 from broker.policy.spending import spend
 from broker.simulator.pools import Pools
@@ -110,7 +110,11 @@ def _ask(engine: Engine, step: Step) -> None:
     for entry in engine.config.entries:
         if fnmatchcase(entry, step.entry):
             key = f"{step.client}/{entry}"
-            engine.ledger.demand.put(Request(REST, key, step.client, entry, step.idle, step.total))
+            # A step may stand for a Frontend, which brings all that its pilots need.
+            request = Request(
+                REST, key, step.client, entry, step.idle, step.total, supplies=frozenset(Supply)
+            )
+            engine.ledger.demand.put(request)
     engine.list_soon()
 
 

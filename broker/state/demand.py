@@ -8,9 +8,10 @@ from math import inf
 import structlog
 
 from broker.config.effective import Config
+from broker.config.needs import unmet_needs
 from broker.model import scopes
 from broker.model.orders import Orders
-from broker.model.requests import Reading, Request
+from broker.model.requests import Reading, Request, lender_among
 from broker.model.slots import Learnt
 from broker.state.clock import Clock
 from broker.state.journal import Journal, from_note
@@ -148,6 +149,9 @@ class Demand:
             self._keep_learnt(key, None)
         for name, source in self.sources.items():
             self.read(name, source.reading, source.error)
+        for entry, clients in list(self._in_force.items()):
+            for client in [client for client, requests in clients.items() if len(requests) > 1]:
+                self._index(entry, client)  # Whether one borrows from another depends on the entry.
 
     def add_source(self, name: str, speaks_for: Callable[[str], bool]) -> SourceState:
         self.sources[name] = SourceState(speaks_for)
@@ -196,7 +200,7 @@ class Demand:
         pair, before, now = (entry, client), self.of(entry, client), self._clock.time()
         stored = [self._stored[pair]] if pair in self._stored else []
         read = [request for source in self.sources.values() for request in source.by_pair.get(pair, ())]
-        requests = tuple(request for request in (*stored, *read) if _end(request) > now)
+        requests = self._with_borrowing(entry, [each for each in (*stored, *read) if _end(each) > now])
         if not stored or _end(stored[0]) > now:
             self._expired.discard(pair)
         elif pair not in self._expired:
@@ -215,6 +219,15 @@ class Demand:
             self._saw(entry, client)
         if len(before) != len(requests) or _without_expiry(before) != _without_expiry(requests):
             self._marks.mark(scopes.entry_client(entry, client))
+
+    def _with_borrowing(self, name: str, requests: Sequence[Request]) -> Sequence[Request]:
+        """Where pilots cannot work without a Frontend's request, the client's other requests use it too."""
+        entry = self._config.entries.get(name)
+        if entry and len(requests) > 1 and (lender := lender_among(requests)):
+            subs = (sub for sub in entry.sub_entries.values() if sub.enabled)
+            if any(unmet_needs(entry, sub, lender.client, frozenset()) for sub in subs):
+                return tuple(each if each.tag else each.borrowing_from(lender) for each in requests)
+        return tuple(requests)
 
     def _keep_learnt(self, key: str, learnt: Learnt | None) -> None:
         if learnt != self._learnt.pop(key, None):

@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 from broker.config.fields import Count, Name
+from broker.config.needs import refusal
 from broker.engine.commands.base import Commands, cooperatively
 from broker.engine.commands.errors import Conflict, Forbidden, Invalid, unknown
 from broker.engine.commands.models import Body, Lifetime, Query, Reply, Request
@@ -45,6 +46,16 @@ class Requests(Reply):
     requests: list[Request]
 
 
+class RequestAsPut(Request):
+    not_served: str | None = Field(
+        description="What its pilots would lack. It gets none until that is there."
+    )
+
+
+class RequestsAsPut(Reply):
+    requests: list[RequestAsPut]
+
+
 class RequestCommands(Commands):
     async def requests(self, caller: Caller, wanted: RequestFilter) -> Requests:
         """The requests in force, from every source. A client's token sees only that client's."""
@@ -58,13 +69,13 @@ class RequestCommands(Commands):
         found = [each for by_client in by_clients for own in by_client.values() for each in own]
         return await _reply(each for each in found if client in (None, each.client))
 
-    async def put_request(self, caller: Caller, client: str, entry: str, new: NewRequest) -> Request:
+    async def put_request(self, caller: Caller, client: str, entry: str, new: NewRequest) -> RequestAsPut:
         """Make, change or renew one client's request at one entry."""
         request = self._checked(caller, client, entry, new, self.now)
         await self._put(caller, [request])
-        return Request.model_validate(request)
+        return self._as_put(request)
 
-    async def put_requests(self, caller: Caller, given: NewRequests) -> Requests:
+    async def put_requests(self, caller: Caller, given: NewRequests) -> RequestsAsPut:
         """Put all these requests, or none if one is refused. Other requests stay as they are."""
         requests, now = dict[str, stored.Request](), self.now
         async for new in cooperatively(given.requests):
@@ -72,7 +83,7 @@ class RequestCommands(Commands):
             if requests.setdefault(request.key, request) is not request:
                 raise Invalid(f"the request of {new.client} at {new.entry} is given twice")
         await self._put(caller, list(requests.values()))
-        return await _reply(requests.values())
+        return RequestsAsPut(requests=[self._as_put(each) async for each in cooperatively(requests.values())])
 
     async def delete_request(self, caller: Caller, client: str, entry: str) -> Requests:
         """Withdraw a request, and answer with it. It is no error if there is none."""
@@ -90,6 +101,16 @@ class RequestCommands(Commands):
 
     def _stored(self, entry: str, client: str) -> stored.Request | None:
         return next((each for each in self._ledger.demand.of(entry, client) if each.source == REST), None)
+
+    def _as_put(self, request: stored.Request) -> RequestAsPut:
+        """It is kept even if it cannot be served, since the Frontend's request may be on its way."""
+        entry = self.engine.config.entries.get(request.entry)
+        in_force, refusals = self._stored(request.entry, request.client), []
+        if entry and in_force and in_force.idle:
+            subs = (sub for sub in entry.sub_entries.values() if sub.enabled)
+            refusals = [refusal(entry, sub, request.client, in_force.supplies) for sub in subs]
+        fields = {name: getattr(request, name) for name in Request.model_fields}
+        return RequestAsPut(**fields, not_served=refusals[0] if refusals and all(refusals) else None)
 
     def _checked(self, caller: Caller, client: str, name: str, new: NewRequest, now: float) -> stored.Request:
         config = self.engine.config

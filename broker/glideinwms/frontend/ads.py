@@ -135,8 +135,9 @@ def _counters(view: View, entry: str, cpus: int, requests: Iterable[Request]) ->
 def _limits(view: View, entry: Entry) -> Iterator[tuple[str, Scalar]]:
     scope = scopes.entry(entry.name)
     limits, counts = view.limits(scope), view.counts(scope)
+    per_client = view.limits(scopes.entry_client(entry.name, ANY_CLIENT))
     for key, counted, setting, reached in _LIMITS:
-        if (limit := getattr(entry.client_limits, key)) is not None:
+        if (limit := getattr(per_client, key)) is not None:
             yield f"GlideinConfigDefaultPerFrontend{setting}", limit
         if (limit := getattr(limits, key)) is not None:
             yield f"GlideinConfigPerEntry{setting}", limit

@@ -10,8 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from broker.config.needs import COLLECTOR, auth_clauses, is_collector
 from broker.glideinwms.frontend import pickles
 from broker.glideinwms.frontend.senders import ENCRYPTED, Rejected, Sender, text
+from broker.glideinwms.params import PARAM
+from broker.model.requests import Supply
 
 _FILE_NAME = re.compile(r"credential_[\w.@:+-]{1,230}", re.ASCII)
 # By class: the factory's word for the type, and the ending of the file's name.
@@ -32,6 +35,7 @@ class Credentials:
     project_id: str = ""
     payload: list[Path] = field(default_factory=list)  # Sent with the pilot.
     contents: dict[Path, bytes] = field(default_factory=dict)
+    supplies: frozenset[Supply] = frozenset()
 
     def add(self, folder: Path, name: str, content: bytes) -> Path:
         self.contents[path := _path(folder, name)] = content
@@ -65,10 +69,17 @@ def credentials_of(
         "voms_attr": True,
         "any": True,
     }
-    for choices in re.split("[+;]", auth_method.lower()):
-        if not any(has.get(choice) for choice in choices.split(",")):
-            needed = choices.replace(",", " or ")
-            raise Rejected(f"it brings no {needed}, which the entry's auth_method needs")
+    for choices in auth_clauses(auth_method):
+        if not any(map(has.get, choices)):
+            raise Rejected(f"it brings no {' or '.join(choices)}, which the entry's auth_method needs")
+    supplied = {
+        Supply.SCITOKEN: found.scitoken,
+        Supply.PROXY: found.proxy,
+        Supply.TOKEN_FOR_PROXY: token_suffices,
+        Supply.COLLECTOR: is_collector(sender.ad.get(PARAM + COLLECTOR)),
+        Supply.IDTOKEN: any(path.suffix == ".idtoken" for path in found.payload),
+    }
+    found.supplies = frozenset(supply for supply, present in supplied.items() if present)
     return found
 
 

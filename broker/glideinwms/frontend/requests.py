@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from broker.config.glideinwms import Factory
+from broker.config.needs import Need, in_words
 from broker.glideinwms.frontend.credentials import credentials_of, proxies_of
 from broker.glideinwms.frontend.keys import Key
 from broker.glideinwms.frontend.senders import Ad, Authenticator, Rejected, Sender, text
 from broker.glideinwms.params import PARAM, WEB_OPTIONS, FrontendParams
-from broker.model.requests import Notice, Removal, Request
+from broker.model.requests import Notice, Removal, Request, Supply
 from broker.model.units import format_duration
 
 MAX_NOTICES = 1000  # Beyond these, each offered entry still gets one.
@@ -24,6 +25,7 @@ _REMOVALS = {"WAIT": Removal.UNSENT, "IDLE": Removal.IDLE, "ALL": Removal.RUNNIN
 class EntryRules(NamedTuple):
     auth_method: str
     allowed_clients: tuple[str, ...] | None
+    needs: Sequence[Need] = ()  # Those that the entry does not meet itself.
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +96,11 @@ class RequestReader:
         if allowed.allowed_clients is not None and client not in allowed.allowed_clients:
             raise Rejected(f"{client} is not in the entry's allowed_clients")
         credentials = credentials_of(sender, entry, allowed.auth_method, self.contents)
+        if unmet := [need for need in allowed.needs if need.met_by.isdisjoint(credentials.supplies)]:
+            hint = "; a Frontend makes an IDTOKEN only for an entry with the attribute GLIDEIN_Site"
+            raise Rejected(
+                f"it brings {in_words(unmet)}" + hint * any(Supply.IDTOKEN in need.met_by for need in unmet)
+            )
         params = FrontendParams(
             sender.client_name,
             credentials.id,
@@ -117,6 +124,7 @@ class RequestReader:
             scitoken_file=credentials.scitoken,
             proxy_file=credentials.proxy,
             parameters=params.parameters,
+            supplies=credentials.supplies,
         )
         return _Accepted(request, sender, credentials.contents)
 

@@ -10,6 +10,7 @@ from broker.backends.htcondor.worker import Worker
 from broker.config.effective import Config, Entry
 from broker.config.fields import Period
 from broker.config.glideinwms import Factory
+from broker.config.needs import Need, unmet_needs
 from broker.config.tables import SourceSettings
 from broker.demand.protocol import Source, SourceError, View
 from broker.glideinwms.frontend import ads
@@ -87,7 +88,7 @@ class FrontendSource(Source[FrontendSettings]):
             f"{factory.instance}@{config.broker.name}",
             factory,
             {
-                e.name: EntryRules(startup.auth_method, e.allowed_clients)
+                e.name: EntryRules(startup.auth_method, e.allowed_clients, _left_to_requests(e))
                 for e, startup, _ in ads.offered(config)
             },
             self.settings.max_age,
@@ -125,3 +126,10 @@ class FrontendSource(Source[FrontendSettings]):
                 if is_frontends and (entry, client, tag.partition("/")[0]) not in heard:
                     key = f"{client}/{entry}/{tag}"
                     yield Request(self.name, key, client, entry, 0, 0, removal=Removal.NONE, tag=tag)
+
+
+def _left_to_requests(entry: Entry) -> list[Need]:
+    """The needs that the entry meets for no client at any sub-entry. The planner checks the others."""
+    subs = entry.sub_entries.values()
+    first, *others = (unmet_needs(entry, sub, client, frozenset()) for sub in subs for client in sub.launches)
+    return [need for need in first if all(need in each for each in others)]

@@ -5,7 +5,7 @@ import { actionButton, rowButton } from "./dialog.js";
 import { h } from "./dom.js";
 import { moment, number } from "./format.js";
 import { filter, filterBar, input, lastsField } from "./forms.js";
-import { buttons, card, clientLink, entryLink, headline, muted } from "./parts.js";
+import { buttons, card, caution, clientLink, entryLink, headline, muted } from "./parts.js";
 import { param, query } from "./router.js";
 import { buttonColumn, column, countColumn, searchBox, searched, table } from "./table.js";
 
@@ -31,8 +31,10 @@ const setRequest = ({ client, entry, idle, total }) => ({
   verb: "Set the request",
   send: ({ idle, total, ...others }) =>
     call("PUT /requests", {}, { requests: [{ ...others, idle: Number(idle), total: total && Number(total) }] }),
-  show: ({ requests: [each] }) =>
+  show: ({ requests: [each] }) => [
     h("p", {}, `${each.client} asks for ${number(each.idle)} idle at ${each.entry}, until ${moment(each.expires)}.`),
+    each.not_served && caution(`It gets no pilot yet, as ${each.not_served}.`),
+  ],
 });
 
 const withdraw = ({ client, entry, idle }) => ({
