@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from broker.cli import remote
-from broker.cli.common import argument, option, safe, say
+from broker.cli.common import argument, fail, option, safe, say
 from broker.cli.remote import Api, ClientOption, EntryArgument, ForOption, Json, command, named
 from broker.cli.tables import or_none, print_requests, table, when
 
@@ -117,7 +117,10 @@ def set_request(
 ) -> None:
     """Make, change or renew a request. Without --for it lasts an hour."""
     body = {"idle": idle, "total": total} | ({} if ttl is None else {"ttl": ttl})
-    api.show(api.call("PUT", _path(client, entry), body=body), lambda reply: print_requests([reply]))
+    reply = api.call("PUT", _path(client, entry), body=body)
+    api.show(reply, lambda _: print_requests([reply]))
+    if reason := reply.get("not_served"):
+        fail(f"The request stands, but gets no pilot yet, as {safe(reason)}.")
 
 
 @command(request, "delete")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 
+from broker.config import needs
 from broker.model import scopes
 from broker.model.controls import ClosureKind, signature
 from broker.model.decisions import Reason
@@ -33,6 +34,7 @@ class Gates:
     ) -> Reason | None:
         return (
             self.to_releases(place, probe)
+            or self._unmet_needs(place, requests)
             or (None if probe else self._backoff(place, health))
             or self._credential(place, requests)
             or self._unknown_cores(place)
@@ -125,6 +127,14 @@ class Gates:
             return None
         text = f"{place.sub_entry} is backed off until {format_time(health.until)}, because {health.reason}"
         return Reason("backoff", scopes.sub_entry(place.entry, place.sub_entry), text)
+
+    def _unmet_needs(self, place: Place, requests: Sequence[Request]) -> Reason | None:
+        """A pilot without a token, or without a pool to join, could only fail at its site."""
+        entry = self._config.entries[place.entry]
+        for brought in [each.supplies for each in requests if each.supplies] or [frozenset()]:
+            if text := needs.refusal(entry, entry.sub_entries[place.sub_entry], place.client, brought):
+                return Reason("credential", scopes.entry_client(place.entry, place.client), text)
+        return None
 
     def _credential(self, place: Place, requests: Sequence[Request]) -> Reason | None:
         if not self._snapshot.credential_problems:

@@ -8,6 +8,7 @@ from math import inf
 from broker.model import scopes
 from broker.model.decisions import Decision, Reason
 from broker.model.pilots import Place
+from broker.model.requests import Request
 from broker.policy.candidates import Candidate, Candidates
 from broker.policy.fair_share import Need, apportion
 from broker.policy.plan import Claim, EntryPlan, Plan
@@ -52,19 +53,23 @@ def admit(snapshot: Snapshot, plan: EntryPlan, place: Place, count: int) -> int:
     return 0 if candidate.closed else min(count, wanted, candidate.fits())
 
 
-def plan_probe(snapshot: Snapshot, sub_entry: str, backend: str | None) -> Decision:
-    """One pilot that an operator asks for: limits bind it, but closures and back-off do not."""
+def plan_probe(
+    snapshot: Snapshot, sub_entry: str, backend: str | None, lender: Request | None = None
+) -> Decision:
+    """One pilot that an operator asks for: limits bind it, but closures and back-off do not.
+
+    It goes with the credentials and parameters of `lender`, or else with the entry's own.
+    """
     [entry] = snapshot.entries
     [client] = entry.clients
-    found = Candidates(snapshot).of_entry(entry.name, client, client.requests, probe=True)
+    found = Candidates(snapshot).of_entry(entry.name, client, [lender] if lender else [], probe=True)
     candidates = [
         each for each in found if each.place.sub_entry == sub_entry and backend in (None, each.place.backend)
     ]
     if not candidates:
         gone = Reason("disabled", scopes.entry(entry.name), "a reload has changed the entry; try again")
         return Decision(entry.name, client.name, 1, 0, gone)
-    # It goes with the credentials and parameters that the client's pilots would have.
-    shortfall = Shortfall(1, by_request={each.tag: 1 for each in client.requests if each.parameters})
+    shortfall = Shortfall(1, by_request={lender.tag: 1} if lender else {})
     need = Need(entry.name, client.name, shortfall, candidates)
     return apportion([need], snapshot.config, snapshot.now, random.Random(0))[0]
 
