@@ -9,7 +9,7 @@ from broker.model.work import Work
 
 
 class Terms(NamedTuple):
-    """The shape and the price that a batch was sent with. Later changes to the file leave it alone."""
+    """The shape, price and site that a batch was sent with. Later changes to the file leave them alone."""
 
     cpus: int | None = None
     gpus: int | None = None
@@ -23,6 +23,9 @@ class Terms(NamedTuple):
     cluster: str | None = None
     price: Decimal | None = None
     currency: str | None = None
+    site: str | None = None  # For grid accounting. Empty if it is left out; None if the file did not say.
+    hepscore23: float | None = None
+    vo: str | None = None
 
 
 @dataclass(slots=True, eq=False)

@@ -1,7 +1,7 @@
 """Matches one back end's answers to the pilots that the ledger knows. Only it decides that one has gone."""
 
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -22,6 +22,7 @@ log = structlog.get_logger()
 NOT_YET_LISTED = "it has not been listed yet"
 _RECORD_LOOKUPS = 3  # Accounting can lag behind the queue.
 _LOOK_UP_FOR = 86400  # While the records cannot be read.
+_AWAIT_CPU_TIME_FOR = 3600
 _UNREPORTED = "a deposed leader may yet send it; if that daemon is dead, `remove --force` clears it"
 
 
@@ -49,7 +50,7 @@ class Tracker:
         self._ledger = ledger
         self._calls: dict[str, Call] = {}
         self._missing: list[Pilot] = []  # Listed before, and no longer.
-        self._unexplained: dict[Pilot, int] = {}  # Ended without a record, and how often to look again.
+        self._provisional: dict[Pilot, int] = {}  # Ended without a whole record, and how often to look again.
         self._logged_states: set[str] = set()
         self._last_doubt = -inf  # When a call last ended in doubt; monotonic.
 
@@ -94,6 +95,16 @@ class Tracker:
             call.unlisted[pilot.id] = pilot
             if not pilot.job_id:
                 call.without_id.append(pilot)
+
+    def await_record(self, pilot: Pilot) -> None:
+        """Go on asking for the record of an ended pilot, if its ending is provisional."""
+        if pilot.ending and pilot.ending.provisional:
+            self._provisional[pilot] = _RECORD_LOOKUPS
+
+    def stop_lookups(self) -> None:
+        """The back end has left the configuration, so what is known of its ended pilots is final."""
+        for pilot in list(self._provisional):
+            self._make_final(pilot)
 
     def set_unstopped_leaders(self, unstopped: Container[int]) -> bool:
         """End the calls of former leaders that have stopped, or can add no pilot. True if any ended."""
@@ -169,11 +180,11 @@ class Tracker:
     def absent(self, began: float) -> list[PilotRef]:
         """The pilots to look for a record of, after a listing that began at `began`."""
         unseen = [pilot for call in self._ended_before(began) for pilot in call.unlisted.values()]
-        return [pilot.ref for pilot in (*self._missing, *unseen, *self._unexplained) if pilot.job_id]
+        return [pilot.ref for pilot in (*self._missing, *unseen, *self._provisional) if pilot.job_id]
 
     def awaiting_record(self) -> set[PilotRef]:
-        """The pilots that have already ended, without a record."""
-        return {pilot.ref for pilot in self._unexplained}
+        """The pilots that have already ended, without a whole record."""
+        return {pilot.ref for pilot in self._provisional}
 
     def conclude(
         self,
@@ -187,14 +198,8 @@ class Tracker:
         for pilot in [pilot for pilot, shown in self.releasing.items() if shown <= began]:
             del self.releasing[pilot]
             ledger.marks.mark_pilots(pilot.place)
-        for pilot, looks in list(self._unexplained.items()):
-            del self._unexplained[pilot]
-            if pilot.ref in endings:
-                ledger.record_ending(pilot, endings[pilot.ref], reports.get(pilot.ref))
-            elif records is None and ledger.clock.time() - pilot.since < _LOOK_UP_FOR:
-                self._unexplained[pilot] = looks
-            elif looks > 1:
-                self._unexplained[pilot] = looks - 1
+        for pilot in list(self._provisional):
+            self._correct(pilot, endings.get(pilot.ref), reports.get(pilot.ref), answered=records is not None)
         ended = [(pilot, endings.get(pilot.ref)) for pilot in self._missing]
         self._missing = []
         for call in self._ended_before(began):
@@ -210,6 +215,30 @@ class Tracker:
             self._end(pilot, ending, reports.get(pilot.ref))
         for call in list(self._calls.values()):
             self._review(call)
+
+    def _correct(self, pilot: Pilot, found: Ending | None, work: Work | None, *, answered: bool) -> None:
+        assert pilot.ending
+        age = self._ledger.clock.time() - pilot.since
+        if pilot.started is not None and pilot.ending.outcome is not Outcome.UNKNOWN:
+            # It has its record, and lacks only the cpu time.
+            if found and not found.provisional:
+                self._make_final(pilot, found.cpu_time)
+            elif age >= _AWAIT_CPU_TIME_FOR:
+                self._make_final(pilot)
+        elif found:
+            del self._provisional[pilot]
+            self._ledger.record_ending(pilot, found, work)
+            self.await_record(pilot)
+        elif answered or age >= _LOOK_UP_FOR:
+            self._provisional[pilot] -= 1
+            if not self._provisional[pilot]:
+                self._make_final(pilot)
+
+    def _make_final(self, pilot: Pilot, cpu_time: float | None = None) -> None:
+        assert pilot.ending
+        del self._provisional[pilot]
+        pilot.ending = replace(pilot.ending, cpu_time=cpu_time, provisional=False)
+        self._ledger.journal.pilot(pilot)
 
     def next_settlement(self, settle: float) -> float | None:
         """When a listing would next clear up pilots in doubt; monotonic."""
@@ -243,13 +272,14 @@ class Tracker:
     def _end(self, pilot: Pilot, ending: Ending | None, work: Work | None) -> None:
         if self.by_job.get(pilot.job_id) is pilot:
             del self.by_job[pilot.job_id]
-        if ending is None and pilot.job_id:
-            self._unexplained[pilot] = _RECORD_LOOKUPS
+        may_come = bool(pilot.job_id)  # A record is found by the job id.
         if ending is None and pilot.removal and pilot.started is None and not pilot.ended_at_site:
-            ending = Ending(Outcome.REMOVED, ended=self._ledger.clock.time())
+            ending = Ending(Outcome.REMOVED, ended=self._ledger.clock.time(), provisional=may_come)
         elif ending is None:
-            ending = Ending(Outcome.UNKNOWN, message="" if pilot.listed else "no listing ever showed it")
+            message = "" if pilot.listed else "no listing ever showed it"
+            ending = Ending(Outcome.UNKNOWN, message=message, provisional=may_come)
         self._ledger.end(pilot, ending, work)
+        self.await_record(pilot)
 
     def _review(self, call: Call) -> None:
         """Settle the batch once all its pilots have job ids, and forget the call once all are listed."""

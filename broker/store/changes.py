@@ -39,6 +39,7 @@ class Saved:
     """The stored state that a daemon loads when it starts."""
 
     pilots: list[Pilot] = field(default_factory=list)  # The live ones, oldest first.
+    provisional: list[Pilot] = field(default_factory=list)  # Ended, and their back end is to be asked again.
     batches: dict[str, BatchRecord] = field(default_factory=dict)  # With live pilots, or in a rate window.
     spending: dict[SpendKey, Spend] = field(default_factory=dict)
     notes: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, Literal
 
 from pydantic import FiniteFloat, Json, StrictInt, StrictStr, TypeAdapter, ValidationError
-from sqlalchemy import JSON, Column, Connection, Select, Text, cast, type_coerce
+from sqlalchemy import JSON, Column, ColumnElement, Connection, Select, Text, cast, null, type_coerce
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.types import NullType
 
@@ -50,7 +50,10 @@ def _equals(name: str, value: object) -> str:
 
 
 def checked(connection: Connection, query: Select[Any]) -> Iterator[tuple[Any, ...]]:
-    """Run a query that selects plain columns, among them each table's primary key. Raises DamagedRow."""
+    """Run a query that selects plain columns, among them each table's primary key. Raises DamagedRow.
+
+    A column that the database's format lacks is read as null.
+    """
     try:
         yield from _validated(connection, query)
     except OperationalError as error:
@@ -73,6 +76,10 @@ def _text_or_bytes(raw: bytes) -> str | bytes:
         return raw
 
 
+def _raw(column: Column[Any]) -> ColumnElement[Any]:
+    return cast(column, Text) if isinstance(column.type, JSON) else type_coerce(column, NullType())
+
+
 def _validated(connection: Connection, query: Select[Any]) -> Iterator[tuple[Any, ...]]:
     columns: list[Any] = list(query.selected_columns)
     types = []
@@ -82,7 +89,8 @@ def _validated(connection: Connection, query: Select[Any]) -> Iterator[tuple[Any
         types.append(kind | None if column.nullable or column.table is not columns[0].table else kind)
     validate = TypeAdapter(tuple[*types]).validator.validate_python  # type: ignore[valid-type]
     # Select raw values: SQLAlchemy's own conversions would fail without naming the row.
-    raw = (cast(c, Text) if isinstance(c.type, JSON) else type_coerce(c, NullType()) for c in columns)
+    missing = tables.missing_columns(connection)
+    raw = (null() if column in missing else _raw(column) for column in columns)
     for row in connection.execute(query.with_only_columns(*(each.label(None) for each in raw))):
         try:
             yield validate(tuple(row))

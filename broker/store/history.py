@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, select, tuple_, union_all
 
-from broker.model.pilots import Ending, Place
+from broker.model.pilots import Place
 from broker.model.records import Pilot, Terms
 from broker.store import database
 from broker.store.checks import checked
 from broker.store.notes import read as read_notes
-from broker.store.rows import note_rows
-from broker.store.tables import batches, notes, pilots, work_column
+from broker.store.rows import ENDING_FIELDS, ending_of, note_rows
+from broker.store.tables import batches, missing_columns, notes, pilots
 
 _PILOT_FIELDS = (
     "id",
@@ -25,16 +25,14 @@ _PILOT_FIELDS = (
     "reason",
     "removal",
 )
-_ENDING_FIELDS = ("outcome", "ended", "exit_code", "message")
-_WITHOUT_WORK = select(
+_PILOTS = select(
     *pilots.c[Place._fields],
     *batches.c[Terms._fields],
-    *pilots.c[_PILOT_FIELDS + _ENDING_FIELDS],
+    *pilots.c[_PILOT_FIELDS + ENDING_FIELDS],
     batches.c.id,
     pilots.c.revision,
+    pilots.c.work,
 ).outerjoin_from(pilots, batches, pilots.c.batch == batches.c.id)
-_PILOTS = _WITHOUT_WORK.add_columns(pilots.c.work)
-_WORK_AT = len(_WITHOUT_WORK.selected_columns)
 _MOST_IDS = 10_000  # A statement takes only so many parameters.
 
 
@@ -50,13 +48,12 @@ def read_pilots(location: database.Location, since: float, until: float) -> Iter
     """The pilots that were alive in a period. Safe while the daemon runs."""
     ended = pilots.c.ended
     # A site's clock may put a start or an end before the submission.
-    query = _WITHOUT_WORK.where((pilots.c.submitted < until) | (pilots.c.started < until) | (ended < until))
+    query = _PILOTS.where((pilots.c.submitted < until) | (pilots.c.started < until) | (ended < until))
     if since > 0:
         # As a subquery, both halves use the index.
         alive = union_all(*(select(pilots.c.id).where(half) for half in (ended.is_(None), ended >= since)))
         query = query.where(pilots.c.id.in_(alive))
     with database.reading(location) as engine, engine.begin() as connection:
-        query = query.add_columns(*work_column(connection))
         yield from map(_pilot, checked(connection, query.execution_options(yield_per=5000)))
 
 
@@ -76,14 +73,16 @@ def ended_after(connection: Connection, cursor: Cursor, count: int) -> tuple[lis
     rows = list(checked(connection, query))
     ended = list(map(_pilot, rows))
     if rows:
-        cursor = cursor._replace(revision=rows[-1][_WORK_AT - 1], pilot=ended[-1].id)
+        cursor = cursor._replace(revision=rows[-1][-2], pilot=ended[-1].id)
     return ended, cursor
 
 
 def with_work(connection: Connection, ids: Iterable[int]) -> list[Pilot]:
     """Those of the pilots that have a report."""
     query = _PILOTS.where(pilots.c.id.in_(ids), pilots.c.work.is_not(None))
-    return list(map(_pilot, checked(connection, query))) if work_column(connection) else []
+    return (
+        [] if pilots.c.work in missing_columns(connection) else list(map(_pilot, checked(connection, query)))
+    )
 
 
 def among(connection: Connection, ids: Sequence[int]) -> Iterator[Pilot]:
@@ -122,8 +121,6 @@ def _pilot(row: Any) -> Pilot:
     terms_at, pilot_at = len(Place._fields), len(Place._fields) + len(Terms._fields)
     fields = dict(zip(_PILOT_FIELDS, row[pilot_at:], strict=False))
     pilot = Pilot(place=Place(*row[:terms_at]), terms=Terms(*row[terms_at:pilot_at]), **fields)
-    outcome, ended, exit_code, message, *_ = row[pilot_at + len(_PILOT_FIELDS) :]
-    if outcome:
-        pilot.ending = Ending(outcome, pilot.started, ended, exit_code, message or "")
-    pilot.work = row[_WORK_AT] if len(row) > _WORK_AT else None
+    *ending, _, _, pilot.work = row[pilot_at + len(_PILOT_FIELDS) :]
+    pilot.ending = ending_of(pilot.started, ending)
     return pilot

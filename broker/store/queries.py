@@ -13,7 +13,8 @@ from broker.store.notes import read as read_notes
 from broker.store.rows import Rows
 
 _pilots = tables.pilots.c
-_PILOTS = select(*(column for column in _pilots if column is not _pilots.work))
+_LATER = ("work", "cpu_time", "provisional")  # A shadow may read a format that lacks these.
+_PILOTS = select(*(column for column in _pilots if column.name not in _LATER))
 
 
 @dataclass(frozen=True, slots=True)

@@ -40,7 +40,7 @@ class Expiry:
     def _expired(self, connection: Connection, table: Table) -> ColumnElement[bool]:
         if table is pilots:
             sent = history.exported(connection, self._destination) if self._destination else true()
-            return (pilots.c.ended < self.cutoff) & sent
+            return (pilots.c.ended < self.cutoff) & pilots.c.provisional.is_(None) & sent
         if table is batches:
             empty = ~exists().where(pilots.c.batch == batches.c.id)
             return (batches.c.created < self.cutoff) & (batches.c.landed < self._rates_cutoff) & empty

@@ -7,10 +7,10 @@ from decimal import Decimal
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Table, select
+from sqlalchemy import Connection, Table, false, select
 
 from broker.model.limits import LONGEST_WINDOW
-from broker.model.pilots import Place
+from broker.model.pilots import Ending, Place
 from broker.model.records import BatchRecord, Event, Pilot, Spend, SpendKey, Terms
 from broker.store import notes, tables
 from broker.store.changes import Changes, Saved
@@ -27,7 +27,8 @@ _PILOT_FIELDS = (
 _AUDIT_FIELDS = ("at", "who", "action", "target", "allowed")
 _PLAIN_FIELDS = ("id", "batch", "submitted", *(name for name in _PILOT_FIELDS if name != "billing"))
 _LIVE_COLUMNS = (*Place._fields, *_PLAIN_FIELDS, "state", "billing", "work")
-_ENDED_COLUMNS = (*_LIVE_COLUMNS, "ended", "outcome", "exit_code", "message", "revision")
+ENDING_FIELDS = ("outcome", "ended", "exit_code", "message", "cpu_time", "provisional")
+_ENDED_COLUMNS = (*_LIVE_COLUMNS, *ENDING_FIELDS, "revision")
 _plain_values = attrgetter(*("hold_is_transient" if name == "passing" else name for name in _PLAIN_FIELDS))
 
 
@@ -66,8 +67,8 @@ def to_rows(changes: Changes, revision: int) -> list[Upsert]:
         work = pilot.work and json.dumps(pilot.work._asdict())
         row = (*pilot.place, *_plain_values(pilot), str(pilot.state), _decimal_as_text(pilot.billing), work)
         if end := pilot.ending:
-            ending = (end.ended or pilot.since, str(end.outcome), end.exit_code, end.message, revision)
-            ended.append(row + ending)
+            ending = (str(end.outcome), end.ended or pilot.since, end.exit_code, end.message, end.cpu_time)
+            ended.append((*row, *ending, end.provisional or None, revision))
         else:
             live.append(row)
     constant = ("batch", *Place._fields)  # Renaming an entry has a statement of its own.
@@ -90,11 +91,24 @@ def _decimal_as_text(value: object) -> object:
     return str(value) if isinstance(value, Decimal) else value
 
 
+def ending_of(started: float | None, values: Sequence[Any]) -> Ending | None:
+    """From the values of ENDING_FIELDS."""
+    outcome, ended, exit_code, message, cpu_time, provisional = values
+    if not outcome:
+        return None
+    return Ending(
+        outcome, started, ended, exit_code, message or "", cpu_time=cpu_time, provisional=bool(provisional)
+    )
+
+
 def load(connection: Connection, now: float) -> Saved:
     batches, pilots = tables.batches, tables.pilots
     saved = Saved()
+    is_old = pilots.c.provisional in tables.missing_columns(connection)
+    provisional = false() if is_old else pilots.c.provisional.is_not(None)
     needed = (
         batches.c.id.in_(select(pilots.c.batch).where(pilots.c.ended.is_(None)))
+        | batches.c.id.in_(select(pilots.c.batch).where(provisional))
         | batches.c.landed.is_(None)
         | (batches.c.landed > now - LONGEST_WINDOW)
     )
@@ -103,9 +117,13 @@ def load(connection: Connection, now: float) -> Saved:
         place, terms = Place._make(map(row.pop, Place._fields)), Terms._make(map(row.pop, Terms._fields))
         saved.batches[row["id"]] = BatchRecord(place=place, terms=terms, **row)
 
-    names = (*Place._fields, "id", "batch", "submitted", "state", *_PILOT_FIELDS)
-    live = select(*pilots.c[names], *tables.work_column(connection)).where(pilots.c.ended.is_(None))
+    names = (*Place._fields, "id", "batch", "submitted", "state", *_PILOT_FIELDS, "work")
+    live = select(*pilots.c[names]).where(pilots.c.ended.is_(None))
     saved.pilots = _pilots(checked(connection, live.order_by(pilots.c.id)), saved.batches)
+    ended = list(checked(connection, select(*pilots.c[names + ENDING_FIELDS]).where(provisional)))
+    saved.provisional = _pilots(ended, saved.batches)
+    for pilot, values in zip(saved.provisional, ended, strict=True):
+        pilot.ending = ending_of(pilot.started, values[len(names) :])
 
     for day, entry, sub_entry, client, *spend in checked(connection, select(tables.spending)):
         saved.spending[SpendKey(day, entry, sub_entry, client)] = Spend(*spend)
@@ -132,7 +150,7 @@ def _pilots(rows: Iterable[Any], batches: dict[str, BatchRecord]) -> list[Pilot]
         number, batch, submitted, state = row[5:9]
         terms = batches[batch].terms if batch in batches else no_terms
         pilot = Pilot(number, place, sys.intern(batch), terms, submitted, state, *row[9:work_at])
-        pilot.work = row[work_at] if len(row) > work_at else None
+        pilot.work = row[work_at]
         pilot.native_state, pilot.reason = sys.intern(pilot.native_state), sys.intern(pilot.reason)
         pilots.append(pilot)
     return pilots

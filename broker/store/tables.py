@@ -18,6 +18,7 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     inspect,
+    text,
 )
 
 
@@ -59,12 +60,14 @@ batches = Table(
     *_required(Double, "created", index=True),
     *_required(Boolean, "probe", "whole_node"),
     *_required(BigInteger, "epoch"),
-    *_optional(Double, "landed", "walltime"),
+    *_optional(Double, "landed", "walltime", "hepscore23"),
     *_optional(Integer, "cpus", "gpus"),
     *_optional(BigInteger, "memory", "disk"),
     *_optional(Exact, "billing", "price"),
-    *_optional(Text, "account", "tier", "cluster", "currency"),
+    *_optional(Text, "account", "tier", "cluster", "currency", "site", "vo"),
 )
+
+_PROVISIONAL = text("provisional IS NOT NULL")
 
 pilots = Table(
     "pilots",
@@ -85,6 +88,9 @@ pilots = Table(
     # Rises with each transaction that ends a pilot or corrects its end, so that an export can follow.
     Column("revision", BigInteger, index=True),
     Column("work", JSON(none_as_null=True)),  # Its latest report: the fields of `Work`.
+    Column("cpu_time", Double),
+    Column("provisional", Boolean),  # True while a later record may correct its end, and otherwise null.
+    Index("ix_pilots_provisional", "provisional", sqlite_where=_PROVISIONAL, postgresql_where=_PROVISIONAL),
     Index("ix_pilots_batch", "batch"),
     Index("ix_pilots_entry", "entry"),
 )
@@ -138,10 +144,13 @@ leases = Table(
 )
 
 
-def work_column(connection: Connection) -> list[Column[Any]]:
-    """Empty for a database of format 0001, which commands that only read must not migrate."""
-    if not connection.info.get("has_work"):
-        connection.info["has_work"] = any(
-            c["name"] == "work" for c in inspect(connection).get_columns("pilots")
-        )
-    return [pilots.c.work] if connection.info["has_work"] else []
+def missing_columns(connection: Connection) -> set[Column[Any]]:
+    """Those that a database of an earlier format lacks. Commands that only read must not migrate it."""
+    if connection.info.get("missing_columns") != set():  # A daemon may migrate it at any time.
+        found = inspect(connection)
+        names = {
+            table: {each["name"] for each in found.get_columns(table.name)} for table in (pilots, batches)
+        }
+        connection.info["missing_columns"] = {c for t, own in names.items() for c in t.c if c.name not in own}
+    missing: set[Column[Any]] = connection.info["missing_columns"]
+    return missing

@@ -30,6 +30,7 @@ _TRANSIENT = {0, 2, 4, 6, *range(7, 15)}
 
 TAGS = ("GlideinEntryName", "GlideinSubEntry", "GlideinClient", "GlideinBatch", "GlideinRequest")
 _OF_SITE = ("JobUniverse", "GridJobId", "GridJobStatus", "LastRemoteStatusUpdate")
+_CPU_TIMES = ("RemoteUserCpu", "RemoteSysCpu")
 LISTED = (
     *(*TAGS, "GlideinEntrySubmitFile", "GlideinFrontendName", "GlideinCredentialIdentifier", "QDate"),
     *("ClusterId", "ProcId", "JobStatus", "JobCurrentStartDate", "EnteredCurrentStatus", "RemoteHost"),
@@ -40,6 +41,7 @@ RECORDED = (
     *("JobCurrentStartDate", "CompletionDate", "LastRemoteHost", "ExitCode", "ExitBySignal", "ExitSignal"),
     *("RemoveReason", "LastJobStatus", "HoldReason", "HoldReasonCode", "LastHoldReason"),
     *("LastHoldReasonCode", "BatchRuntime", "maxWallTime", "ArcResources", "Owner", *_OF_SITE),
+    *_CPU_TIMES,
 )
 _SUBMIT_FILE = re.compile(r".*/job\.(.+)\.condor")
 _REMOVER = re.compile(r"\(by user ([^@)]*)[^)]*\)$")  # The schedd appends this to RemoveReason.
@@ -137,8 +139,16 @@ def ending(ad: Ad, stopped: float | None = None) -> Ending:
     limit = sites.time_limit(ad)
     if outcome in (Outcome.FAILED, Outcome.PREEMPTED) and started and limit and ended - started >= limit:
         outcome = Outcome.TIMED_OUT
-    node = _node(ad, "lastremotehost")
-    return Ending(outcome, started, ended, exit_code, message, node, by_operator=_by_operator(ad, message))
+    node, by_operator = _node(ad, "lastremotehost"), _by_operator(ad, message)
+    return Ending(
+        outcome, started, ended, exit_code, message, node, by_operator=by_operator, cpu_time=_cpu_time(ad)
+    )
+
+
+def _cpu_time(ad: Ad) -> float | None:
+    """Both attributes are 0 from submission on, and stay so where a site reports nothing."""
+    parts = (ad.get(name.lower()) for name in _CPU_TIMES)
+    return sum(part for part in parts if isinstance(part, int | float) and part > 0) or None
 
 
 def _by_operator(ad: Ad, message: str) -> bool:

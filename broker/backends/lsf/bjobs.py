@@ -14,7 +14,7 @@ Record = Mapping[str, str]
 
 FIELDS = (
     "jobid jobindex stat job_name exec_host pend_reason "
-    "submit_time start_time finish_time run_time exit_code exit_reason"
+    "submit_time start_time finish_time run_time cpu_used exit_code exit_reason"
 )
 VARIABLES = {"TZ": "UTC0", "LSB_DISPLAY_YEAR": "Y"}  # bjobs prints times without a zone.
 
@@ -80,22 +80,25 @@ class Job(NamedTuple):
         otherwise = Outcome.FAILED if state == "EXIT" else Outcome.UNKNOWN
         outcome = next((each for words, each in _OUTCOMES.items() if re.search(words, reason)), otherwise)
         started, ended = self._time("START_TIME", now), self._time("FINISH_TIME", now)
-        if started and (seconds := self._run_time) is not None:
+        if started and (seconds := self._duration("RUN_TIME")) is not None:
             ended = max(ended or 0, started + seconds)  # The times may be whole minutes.
+        node, cpu_time = self._node, self._duration("CPU_USED")
         if state == "DONE":
-            return Ending(Outcome.COMPLETED, started, ended, 0, node=self._node)
+            return Ending(Outcome.COMPLETED, started, ended, 0, node=node, cpu_time=cpu_time)
         exit_code, by_owner = int(code) if code.isdecimal() else None, bool(_BY_OWNER.search(reason))
-        return Ending(outcome, started, ended, exit_code, reason, self._node, by_operator=by_owner)
+        return Ending(
+            outcome, started, ended, exit_code, reason, node, by_operator=by_owner, cpu_time=cpu_time
+        )
 
     @property
     def _node(self) -> str:
         """From `4*node1` or `node1:node1`."""
         return self.record.get("EXEC_HOST", "").partition(":")[0].rpartition("*")[2].strip(" -")
 
-    @property
-    def _run_time(self) -> int | None:
-        match = re.match(r"(?:(\d+):(\d+):)?(\d+)(?: second|$)", self.record.get("RUN_TIME", ""))
-        return match and int(match[1] or 0) * 3600 + int(match[2] or 0) * 60 + int(match[3])
+    def _duration(self, key: str) -> float | None:
+        """From `90.5 second(s)` or `00:01:30`."""
+        match = re.match(r"(?:(\d+):(\d+):)?(\d+(?:\.\d+)?)(?: second|$)", self.record.get(key, ""))
+        return match and int(match[1] or 0) * 3600 + int(match[2] or 0) * 60 + float(match[3])
 
     def _time(self, key: str, now: float) -> float | None:
         return read_time(self.record.get(key, ""), now)

@@ -1,10 +1,12 @@
 """What the rows of `squeue` and `sacct` mean."""
 
 import re
+from dataclasses import replace
 from decimal import Decimal
 from typing import NamedTuple
 
 from broker.model.pilots import Ending, Outcome, Place, Seen, State
+from broker.model.units import parse_slurm_duration
 
 OUTCOMES = {
     "COMPLETED": Outcome.COMPLETED,
@@ -22,6 +24,7 @@ _STATES = {
 }
 _ON_A_NODE = ("RUNNING", "RESIZING", "SIGNALING", "SUSPENDED", "STOPPED")
 _HOLD = re.compile(r"JobHeld|JobHoldMaxRequeue|requeued[ _]in[ _]held[ _]state|requeued[ _]held")
+_STEP = re.compile(r"[\d_+]+\.[^|]*\|(\w*)")
 _IDS = re.compile(r"(\d+)_\[((?:\d+(?:-\d+(?::[1-9]\d*)?)?,?)+)(?:%\d+)?\]", re.ASCII)
 
 END = "|.\n"  # Ends a row. The names of the account's other jobs can hold anything, even a line break.
@@ -31,6 +34,8 @@ SQUEUE_FORMAT = (
 SQUEUE_FORMAT_WITH_COMMENT = f"{SQUEUE_FORMAT.removesuffix('.')},Comment:|."
 # These two give the same columns.
 SACCT_FORMAT = "JobID,State,ExitCode,Start,End,NodeList,AllocTRES,UID,JobName,Comment"
+# Only sacct has the cpu time, and only if it lists the steps too: a job's figure is their sum.
+SACCT_FORMAT_WITH_CPU = f"TotalCPU,{SACCT_FORMAT}"
 SQUEUE_ENDINGS_FORMAT = (
     "JobArrayID:|,State:|,exit_code:|,StartTime:|,EndTime:|,NodeList:|,tres-alloc:|,UserID:|,Name:|,Comment:|"
 )
@@ -101,6 +106,41 @@ def endings(answer: str) -> dict[tuple[str, str], Ending]:
             batches = {text.rpartition("/")[2] for text in texts if "/" in text}
             found |= {(job_id, batch): ending for job_id in job_ids(ids) or () for batch in batches}
     return found
+
+
+def accounted_endings(answer: str) -> dict[tuple[str, str], Ending]:
+    """As `endings`, from sacct's jobs and steps. One is provisional while a step has not been closed."""
+    found: dict[tuple[str, str], Ending] = {}
+    latest: dict[tuple[str, str], Ending] = {}  # The job's steps follow it.
+    for line in answer.splitlines():
+        cpu_time, _, row = line.partition("|")
+        if step := _STEP.match(row):
+            if step[1] == "RUNNING":
+                found |= {key: replace(ending, provisional=True) for key, ending in latest.items()}
+        else:
+            latest = {key: replace(end, cpu_time=_cpu_time(cpu_time)) for key, end in endings(row).items()}
+            found |= latest
+    return found
+
+
+def with_accounting(shown: Ending | None, accounted: Ending | None) -> Ending | None:
+    """One ending from the controller's record and from accounting's, which may lag behind it."""
+    if shown is None:
+        return accounted
+    if accounted is None or accounted.started != shown.started:  # Or it has only a run before a requeue.
+        return replace(shown, provisional=shown.started is not None)
+    if shown.outcome is Outcome.REMOVED:
+        return accounted  # It knows who cancelled the job.
+    return replace(shown, cpu_time=accounted.cpu_time, provisional=accounted.provisional)
+
+
+def _cpu_time(text: str) -> float | None:
+    """Without a JobAcctGatherType, every job has zero."""
+    try:
+        used = parse_slurm_duration(text)
+    except ValueError:
+        return None
+    return used.total_seconds() if used else None
 
 
 def _exit_code(status: str) -> int | None:

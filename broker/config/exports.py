@@ -1,0 +1,77 @@
+"""The schemas of grid accounting: where records go, and what they say of an entry and a client."""
+
+from typing import Annotated, ClassVar, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, field_validator, model_validator
+
+from broker.config.fields import FilePath, Period, Table, Url, must_match
+
+
+def _is_not_null(name: str) -> str:
+    if name.lower() in ("none", "null"):
+        raise ValueError(f"APEL takes {name!r} for no value")
+    return name
+
+
+GridName = Annotated[
+    str,
+    must_match(r"\w[\w.-]{0,99}", "{!r} is not a name of up to 100 letters, digits and ._-"),
+    AfterValidator(_is_not_null),
+]
+
+
+class ApelSettings(Table):
+    destination: ClassVar[str] = "apel"  # Names the cursor, so another directory gets nothing twice.
+
+    directory: FilePath
+    interval: Period = 60.0
+
+
+class AuditorSettings(Table):
+    destination: ClassVar[str] = "auditor"
+
+    url: Url
+    ca_file: FilePath | None = None
+    cert_file: FilePath | None = None
+    key_file: FilePath | None = None
+    interval: Period = 10.0
+
+    @field_validator("url")
+    @classmethod
+    def _is_a_server(cls, url: str) -> str:
+        if "?" in url or "#" in url:
+            raise ValueError("must have no query or fragment")
+        return url.rstrip("/")
+
+    @model_validator(mode="after")
+    def _has_whole_certificate(self) -> Self:
+        if (self.cert_file is None) != (self.key_file is None):
+            raise ValueError("give cert_file and key_file together")
+        if (self.cert_file or self.ca_file) and urlsplit(self.url).scheme != "https":
+            raise ValueError("certificates need an https url")
+        return self
+
+
+class AccountingSettings(Table):
+    """`[accounting]`."""
+
+    apel: ApelSettings | None = None
+    auditor: AuditorSettings | None = None
+
+    @property
+    def destinations(self) -> list[ApelSettings | AuditorSettings]:
+        return [each for each in (self.apel, self.auditor) if each]
+
+
+class EntryAccounting(Table):
+    """`accounting` of an entry or sub-entry."""
+
+    enabled: bool = True
+    site: GridName | None = None
+    hepscore23: Annotated[float, Field(ge=0.001, le=1000)] | None = None  # Of one core.
+
+
+def with_default(written: dict[str, object], options: Table) -> dict[str, object]:
+    """A CE reports its own jobs, so a record of ours would count them twice."""
+    return {"enabled": False} | written if getattr(options, "behind_ce", False) else written
