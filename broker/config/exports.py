@@ -1,11 +1,15 @@
 """The schemas of grid accounting: where records go, and what they say of an entry and a client."""
 
-from typing import Annotated, ClassVar, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from broker.config.fields import FilePath, Period, Table, Url, must_match
+
+if TYPE_CHECKING:
+    from broker.config.effective import Entry
 
 
 def _is_not_null(name: str) -> str:
@@ -75,3 +79,18 @@ class EntryAccounting(Table):
 def with_default(written: dict[str, object], options: Table) -> dict[str, object]:
     """A CE reports its own jobs, so a record of ours would count them twice."""
     return {"enabled": False} | written if getattr(options, "behind_ce", False) else written
+
+
+def gaps(entry: "Entry") -> Iterator[tuple[tuple[str, ...], str]]:
+    """What the entry must still say before its pilots can be accounted, by key."""
+    for name, sub_entry in entry.sub_entries.items():
+        own = sub_entry.accounting or EntryAccounting()
+        if not own.enabled:
+            continue
+        where = () if list(entry.sub_entries) == ["default"] else ("sub_entries", name)
+        for key, what in (("site", "the site's name"), ("hepscore23", "the score of one core")):
+            if getattr(own, key) is None:
+                text = f"is missing: give {what}, or set accounting.enabled = false"
+                yield (*where, "accounting", key), text
+        if any(launch.pilot.cores_unknown for launch in sub_entry.launches.values()):
+            yield where, "takes whole nodes, which would be accounted as one core: set pilot.cpus"
