@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from broker.config import tables
+from broker.config.exports import AccountingSettings, EntryAccounting, GridName
 from broker.config.fields import Items, Liftable, Name, Scalar, Table
 from broker.config.glideinwms import Downtime, Factory
 from broker.config.tables import Budget, Limits
@@ -30,6 +31,7 @@ class EntryClientTable(LaunchTable):
 class ClientTable(EntryClientTable):
     weight: Annotated[float, Field(ge=1e-6, le=1e6)] = 1
     account: str | None = None
+    vo: GridName | None = None
     budget: Liftable[Budget] = None
 
 
@@ -46,6 +48,7 @@ class SubEntryTable(LaunchTable):
     limits: Limits = Limits()
     groups: Items[Name] = ()
     cluster: str | None = None
+    accounting: EntryAccounting = EntryAccounting()
 
 
 class TemplateTable(SubEntryTable, tables.Upkeep):
@@ -74,6 +77,7 @@ class Document(Table):
     api: tables.ApiSettings = tables.ApiSettings()
     pricing: tables.Pricing = tables.Pricing()
     export: tables.ExportSettings | None = None
+    accounting: AccountingSettings = AccountingSettings()
     defaults: Raw = Field(default_factory=dict)
     templates: dict[Name, Raw] = Field(default_factory=dict)
     backends: dict[Name, Raw] = Field(default_factory=dict)

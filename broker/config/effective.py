@@ -9,6 +9,7 @@ from typing import Literal
 
 from broker.config.document import Raw
 from broker.config.errors import Problem
+from broker.config.exports import AccountingSettings, EntryAccounting
 from broker.config.fields import Scalar, Table
 from broker.config.glideinwms import Factory
 from broker.config.tables import (
@@ -60,6 +61,7 @@ class SubEntry:
     limits: Limits = NO_LIMITS
     groups: tuple[str, ...] = ()  # With the entry's.
     cluster: str | None = None  # For prices; None means the back end's name.
+    accounting: EntryAccounting | None = None
     options_by_client: Mapping[str, Table] = field(default_factory=dict)  # Of those that have their own.
 
     def options_for(self, client: str) -> Table:
@@ -96,6 +98,7 @@ class Client:
     weight: float = 1
     account: str | None = None
     budget: Budget | None = None
+    vo: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +123,7 @@ class Config:
     demand: tuple[SourceSettings, ...] = ()
     pricing: Pricing = field(default_factory=Pricing)
     export: ExportSettings | None = None
+    accounting: AccountingSettings = field(default_factory=AccountingSettings)
     glideinwms: Factory | None = None
     downtimes: tuple[Closure, ...] = ()
     upkeep: Upkeep = field(default_factory=Upkeep)  # From `[defaults]`, for pilots of deleted entries.

@@ -6,6 +6,7 @@ from functools import reduce
 
 from broker.config.document import EntryTable, Raw, TemplateTable
 from broker.config.effective import Entry, SubEntry
+from broker.config.exports import EntryAccounting, with_default
 from broker.config.fields import Table
 from broker.config.files import Files, RawTable
 from broker.config.launches import LAUNCH_KEYS, Launches
@@ -75,7 +76,7 @@ class EntryBuilder:
 
     def _sub_entries(self, entry: str, raw: Raw, own: Raw, origin: Origin) -> dict[str, SubEntry] | None:
         declared, built = raw.get("sub_entries"), {}
-        inherited = only(raw, *LAUNCH_KEYS, "backend", "cluster", *self._types)
+        inherited = only(raw, *LAUNCH_KEYS, "backend", "cluster", "accounting", *self._types)
         layers = declared or {"default": {}}
         for name, layer in layers.items():
             where = origin.at("sub_entries", name) if declared else origin
@@ -119,6 +120,7 @@ class EntryBuilder:
         options = self._validator.validate(self._types[first]().Options, raw.get(first, {}), origin.at(first))
         if options is None:
             return None
+        accounting = with_default(raw.get("accounting", {}), options)
         return SubEntry(
             name,
             backends,
@@ -128,6 +130,7 @@ class EntryBuilder:
             limits=self._validator.or_default(Limits, raw.get("limits", {})),
             groups=tuple(dict.fromkeys(map(str, [*entry_raw.get("groups", ()), *raw.get("groups", ())]))),
             cluster=str(raw["cluster"]) if "cluster" in raw else None,
+            accounting=self._validator.or_default(EntryAccounting, accounting) if accounting else None,
             options_by_client=self._options_by_client(
                 first, raw.get(first, {}), entry_raw.get("clients", {})
             ),

@@ -9,6 +9,7 @@ from broker.config.document import ClientTable, GroupTable, Raw
 from broker.config.effective import Client, Config, Entry, Group
 from broker.config.entries import EntryBuilder
 from broker.config.errors import Problem, nearest
+from broker.config.exports import AccountingSettings, gaps
 from broker.config.files import Files, RawTable, Unsaved
 from broker.config.glideinwms import Downtime, Factory
 from broker.config.layers import LayerChecker, Types, Unavailable
@@ -81,6 +82,7 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
         demand=tuple(source for source, _ in demand),
         pricing=single(Pricing, "pricing") or Pricing(),
         export=single(ExportSettings, "export") if "export" in files.single else None,
+        accounting=single(AccountingSettings, "accounting") or AccountingSettings(),
         upkeep=builder.default_upkeep(),
         glideinwms=single(Factory, "glideinwms") if "glideinwms" in files.single else None,
         downtimes=tuple(closure for closure, _ in downtimes),
@@ -90,6 +92,9 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
     )
     for closure, origin in downtimes:
         _check_scope(closure.scope, config, files, origin.at("scope"), validator)
+    for name, entry in entries.items() if config.accounting.destinations else ():
+        for key, text in gaps(entry):
+            validator.report(files.named["entries"][name].origin.at(*key), text)
     return Draft(config, validator.problems, files, [origin for _, origin in demand])
 
 
@@ -119,7 +124,7 @@ def _clients(
         # An entry may complete the pilot.
         own = {key: value for key, value in raw.items() if key != "pilot" and key not in types}
         if table := validator.validate(ClientTable, own, origin):
-            clients[name] = Client(table.limits, table.weight, table.account, table.budget)
+            clients[name] = Client(table.limits, table.weight, table.account, table.budget, table.vo)
     return clients, layers
 
 

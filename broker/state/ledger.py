@@ -91,6 +91,8 @@ class Ledger:
             if backend and pilot.state is State.HELD and pilot.releases and not pilot.on_node:
                 # The last daemon may have died before a listing showed its release.
                 self.tracker(pilot.place.backend).releasing[pilot] = monotonic + backend.settle
+        for pilot in saved.provisional:
+            self.tracker(pilot.place.backend).await_record(pilot)
         in_doubt = {pilot.batch for pilot in saved.pilots if not pilot.listed}
         for batch in saved.batches.values():
             if batch.id not in in_doubt:
@@ -154,6 +156,8 @@ class Ledger:
             part.reconfigure(config)
         for name in config.backends:
             self.tracker(name)
+        for name in self.trackers.keys() - config.backends.keys():
+            self.trackers[name].stop_lookups()
         for entry in self.pilots.entries() if config.budgets else ():
             for place in self.pilots.places(entry):
                 self.budgets.check_billing(place)

@@ -14,11 +14,10 @@ from broker.backends.cluster.backend import ClusterBackend, array_ids, match_pil
 from broker.backends.slurm import commands, records, sbatch
 from broker.backends.slurm.sbatch import SlurmOptions
 from broker.backends.slurm.squeue import Queue
-from broker.model.pilots import Outcome
 
 _SAFE_CTLD = (23, 11, 7)  # Before this version, `scancel --ctld` of one pending task cancels its whole array.
 _NO_ACCOUNTING = "accounting storage is disabled"
-_SACCT = ("sacct", "--allocations", "--duplicates", "--noheader", "--noconvert", "--parsable2")
+_SACCT = ("sacct", "--duplicates", "--noheader", "--noconvert", "--parsable2")
 
 
 class SlurmSettings(ClusterSettings):
@@ -103,33 +102,38 @@ class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
         return match_pilots(pilots, await self._queue.job_names()) if pilots else {}
 
     async def read_endings(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
-        endings = match_pilots(pilots, await self._queue.endings())
-        # Accounting remembers for longer, and knows who cancelled a job. But it may be absent, late or down.
-        unclear = [p for p in pilots if p not in endings or endings[p].outcome is Outcome.REMOVED]
+        shown = match_pilots(pilots, await self._queue.endings())
+        # Accounting remembers for longer, and has the cpu time. But it may be absent, late or down.
         try:
-            return endings | await self._ask_sacct(unclear)
+            accounted = await self._ask_sacct(pilots)
         except BackendError:
-            if not endings:
+            if not shown:
                 raise
-            return endings
+            accounted = {}
+        if accounted is None:
+            return shown
+        return {p: end for p in pilots if (end := records.with_accounting(shown.get(p), accounted.get(p)))}
 
-    async def _ask_sacct(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
+    async def _ask_sacct(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending] | None:
+        """None if the cluster keeps no accounts."""
         # Tasks that were cancelled while they waited share one record, which only the array's id finds.
         found: dict[tuple[str, str], Ending] = {}
         for ids in array_ids(pilots):
-            call = self._slurm(*_SACCT, f"--format={records.SACCT_FORMAT}", f"--jobs={','.join(ids)}")
+            call = self._slurm(
+                *_SACCT, f"--format={records.SACCT_FORMAT_WITH_CPU}", f"--jobs={','.join(ids)}"
+            )
             result = await self.login.run(call)
             if _NO_ACCOUNTING in result.stderr:
-                break
+                return None
             if result.status:
                 raise BackendError(self.login.explain(call, result))
-            found |= records.endings(result.stdout)
+            found |= records.accounted_endings(result.stdout)
         return match_pilots(pilots, found)
 
     async def diagnose(self, batches: Sequence[Batch[SlurmOptions]]) -> Sequence[Finding]:
         findings, note = [*await super().diagnose(batches)], None
         try:
-            await self.login.output(self._slurm(*_SACCT, "--starttime=now"))
+            await self.login.output(self._slurm(*_SACCT, "--allocations", "--starttime=now"))
         except BackendError as error:
             note = f"outcomes are known only while squeue shows them (MinJobAge), as {error}"
         findings.append(Finding("accounting", fix=note))
