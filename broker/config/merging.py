@@ -4,10 +4,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from broker.config.credentials import TOKEN_SOURCES
 from broker.config.document import Raw
 from broker.model.recurrence import Recurrence
 
 PROGRAMS = ("executable", "glidein")  # A pilot runs one of these; the last layer that names one decides.
+ALTERNATIVES = {"pilot": PROGRAMS, "credentials": TOKEN_SOURCES}
 
 
 def only(raw: Raw, *keys: str) -> Raw:
@@ -20,8 +22,9 @@ def merged(lower: Raw, upper: Raw) -> Raw:
     for key, value in upper.items():
         below = result.get(key)
         if isinstance(value, dict) and isinstance(below, dict):
-            if key == "pilot" and any(program in value for program in PROGRAMS):
-                below = {name: each for name, each in below.items() if name in value or name not in PROGRAMS}
+            choices = ALTERNATIVES.get(key, ())
+            if any(choice in value for choice in choices):
+                below = {name: each for name, each in below.items() if name in value or name not in choices}
             elif key == "every":
                 below = {window: _not_set_again(window, each, value) for window, each in below.items()}
             value = merged(below, value)

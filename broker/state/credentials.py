@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import structlog
 
@@ -52,14 +52,28 @@ def _validity(path: Path, kind: CredentialKind) -> Validity | None:
     return _of_token(content, written) if kind == "scitoken" else _of_proxy(path, content)
 
 
+def claims_of(token: str) -> dict[str, Any]:
+    """Unverified. Empty for what is no JWT."""
+    try:
+        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
+    except (IndexError, ValueError, RecursionError):
+        return {}
+    return claims if isinstance(claims, dict) else {}
+
+
+def time_claim(claims: dict[str, Any], name: str) -> float | None:
+    try:
+        format_time(time := float(claims[name]))
+    except (KeyError, TypeError, ValueError, OverflowError, OSError):
+        return None
+    return time
+
+
 def _of_token(content: bytes, written: float) -> Validity | None:
     lines = map(str.strip, content.decode("utf-8-sig", "replace").splitlines())
     token = next((line for line in lines if line and not line.startswith("#")), "")
-    try:
-        claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))
-        expires = float(claims["exp"])
-        format_time(expires)
-    except (IndexError, KeyError, TypeError, ValueError, OverflowError, OSError, RecursionError):
+    claims = claims_of(token)
+    if (expires := time_claim(claims, "exp")) is None:
         return None  # Whether it is good is for the site to say.
     starts = [each for each in (claims.get("iat"), claims.get("nbf")) if isinstance(each, int | float)]
     return Validity(next((each for each in [*starts, written] if 0 < each < expires), 0), expires)
@@ -82,12 +96,17 @@ class Credential:
     expires: float | None = None
     error: str | None = None
     lifetime: float = inf
+    # Only for a token that the broker renews, whose issuer's fault is reported once for all its files:
+    lapse: str | None = None  # The problem once it has expired.
+    overdue: bool = False  # Its renewal fails.
 
     def expires_soon(self, now: float) -> bool:
         """Whether it should have been renewed by now.
 
         Programs renew short-lived tokens late: a Frontend, ten minutes before the end of an hour.
         """
+        if self.lapse:
+            return self.overdue and self.expires is not None and self.expires > now
         ahead = self.lifetime / (10 if self.lifetime <= _SHORT_LIVED else 4)
         return self.expires is not None and 0 < self.expires - now < min(ahead, _LONGEST_WARNING)
 
@@ -144,6 +163,10 @@ class Credentials:
         """Returns when the next one expires."""
         return min((self._check(file, now) for file in self._watched), default=inf)
 
+    def forget(self, file: CredentialFile) -> None:
+        self._watched.pop(file, None)
+        self.problems.pop(file, None)
+
     def forget_unused(self, now: float) -> None:
         self._watched = {
             file: each for file, each in self._watched.items() if now - each.needed_at < _FORGET_AFTER
@@ -153,17 +176,19 @@ class Credentials:
     def _check(self, file: CredentialFile, now: float) -> float:
         watched, path = self._watched[file], file[0]
         problem, expires = watched.credential.error, watched.credential.expires
+        lapse = watched.credential.lapse
         if expires is not None and expires <= now:
-            problem = f"{path} expired at {format_time(expires)}"
-        elif expires is not None and watched.credential.expires_soon(now) and not watched.warned:
+            problem = lapse or f"{path} expired at {format_time(expires)}"
+        elif expires is not None and watched.credential.expires_soon(now) and not (watched.warned or lapse):
             watched.warned = True
             log.warning("credential expires soon", file=str(path), expires=format_time(expires))
         if problem != self.problems.pop(file, None):
             for entry in watched.entries:
                 self._marks.mark(scopes.entry(entry))
-            if problem:
+            if problem and not lapse:
                 log.warning("credential is unusable", problem=problem)
         if problem:
             self.problems[file] = problem
-            self.any_problem.set()
+            if not lapse:
+                self.any_problem.set()
         return inf if problem or expires is None else expires
