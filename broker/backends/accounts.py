@@ -8,7 +8,6 @@ from typing import Any
 
 from broker.backends.protocol import Backend
 from broker.config.effective import ANY_CLIENT, Config, Launch, SubEntry
-from broker.config.tables import Credentials
 from broker.model.pilots import Place
 
 _Secrets = dict[str, set[str]]  # Each secret, with the back ends whose pilots have it.
@@ -42,6 +41,8 @@ class Accounts:
         config, export, factory = self._config, self._config.export, self._config.glideinwms
         paths = {config.broker.state_dir, config.api.tls_key_file}
         paths |= {export.password_file if export else None, factory.credentials_dir if factory else None}
+        apel, auditor = config.accounting.apel, config.accounting.auditor
+        paths |= {apel.directory if apel else None, auditor.key_file if auditor else None}
         if config.broker.database:  # Its URL may hold a password.
             paths.add(config.path)
             paths.update(path for path, pattern in config.files.items() if pattern in config.broker.overlay)
@@ -91,21 +92,34 @@ class Accounts:
         site = "" if account else ", ".join(self._backends[backend].hosts(sub_entry.options))
         for client in clients:
             if (account or client not in self._frontends) and (launch := sub_entry.launch(client)):
-                yield account or _chosen_by(site or backend, launch.credentials), client, launch
+                yield account or _chosen_by(site or backend, launch), client, launch
 
     def _secrets_of(self, client: str, launch: Launch) -> Iterator[str]:
-        yield from map(str, _secret_files(launch))
+        yield from _shown_to_site(launch)
+        if launch.pilot.glidein:
+            yield str(launch.pilot.glidein.token_file)
         if client in self._frontends and launch.pilot.glideinwms:
             yield f"the credentials that the requests of {client} bring"
 
 
-def _chosen_by(site: str, credentials: Credentials) -> str:
-    files = " and ".join(str(path) for path in (credentials.scitoken_file, credentials.proxy_file) if path)
-    return f"that of {files or 'pilots without credentials'} at {site}"
+def _chosen_by(site: str, launch: Launch) -> str:
+    return f"that of {' and '.join(_shown_to_site(launch)) or 'pilots without credentials'} at {site}"
 
 
-def _secret_files(launch: Launch) -> Iterator[Path]:
-    yield from filter(None, (launch.credentials.scitoken_file, launch.credentials.proxy_file))
+def _shown_to_site(launch: Launch) -> Iterator[str]:
+    """All tokens of one OAuth client have one subject, whatever their files."""
+    if launch.oauth:
+        yield f"the tokens of {launch.oauth.client.client_id} from {launch.oauth.client.issuer}"
+    elif launch.credentials.scitoken_file:
+        yield str(launch.credentials.scitoken_file)
+    if launch.credentials.proxy_file:
+        yield str(launch.credentials.proxy_file)
+
+
+def _secret_files(launch: Launch) -> Iterator[Path | None]:
+    """The tokens of an OAuth client lie in `state_dir`."""
+    yield launch.oauth.client.client_secret_file if launch.oauth else launch.credentials.scitoken_file
+    yield launch.credentials.proxy_file
     if launch.pilot.glidein:
         yield launch.pilot.glidein.token_file
 

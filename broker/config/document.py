@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from broker.config import tables
+from broker.config.credentials import CredentialsTable
 from broker.config.exports import AccountingSettings, EntryAccounting, GridName
 from broker.config.fields import Items, Liftable, Name, Scalar, Table
 from broker.config.glideinwms import Downtime, Factory
@@ -21,7 +22,7 @@ _OneOrMore = Annotated[
 
 class LaunchTable(Table):
     pilot: tables.PilotSettings = tables.PilotSettings()
-    credentials: tables.Credentials = tables.Credentials()
+    credentials: CredentialsTable = CredentialsTable()
 
 
 class EntryClientTable(LaunchTable):

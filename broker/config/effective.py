@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Literal
 
+from broker.config.credentials import Credentials, Grant
 from broker.config.document import Raw
 from broker.config.errors import Problem
 from broker.config.exports import AccountingSettings, EntryAccounting
@@ -17,7 +18,6 @@ from broker.config.tables import (
     BackendSettings,
     BrokerSettings,
     Budget,
-    Credentials,
     ExportSettings,
     Limits,
     PilotSettings,
@@ -42,6 +42,7 @@ class Launch:
 
     pilot: PilotSettings
     credentials: Credentials = field(default_factory=Credentials)
+    oauth: Grant | None = None  # If set, the broker itself writes `credentials.scitoken_file`.
 
     @property
     def credential_files(self) -> list[CredentialFile]:

@@ -1,8 +1,9 @@
 """Builds each entry from the defaults, its templates and its own table."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import reduce
+from pathlib import Path
 
 from broker.config.document import EntryTable, Raw, TemplateTable
 from broker.config.effective import Entry, SubEntry
@@ -28,13 +29,14 @@ class EntryBuilder:
         backends: Mapping[str, BackendSettings],
         clients: Mapping[str, Raw | None],
         validator: Validator,
+        state_dir: Path,
     ) -> None:
         """`clients` has None for a client whose table is invalid."""
         self._types = types
         self._backends = backends
         self._validator = validator
         self._checker = LayerChecker(files, types, validator)
-        self._launches = Launches({name: raw for name, raw in clients.items() if raw}, validator)
+        self._launches = Launches({name: raw for name, raw in clients.items() if raw}, validator, state_dir)
         self._clients = {name: own for name, raw in clients.items() if (own := only(raw or {}, *types))}
         self._all_clients_known = None not in clients.values()
         self._defaults = self._layer(files.single["defaults"]) if "defaults" in files.single else ({}, set())
@@ -90,6 +92,9 @@ class EntryBuilder:
             self._refuse_unused(layer, {used[name]}, origin.at("sub_entries", name))
         for client, layer in own.get("clients", {}).items():
             self._refuse_unused(layer, set(used.values()), origin.at("clients", client))
+        self._refuse_unused_oauth(own, built.values(), origin)
+        for name, layer in own.get("sub_entries", {}).items():
+            self._refuse_unused_oauth(layer, [built[name]], origin.at("sub_entries", name))
         if any(sub_entry.launches for sub_entry in built.values()) or raw.get("allowed_clients") == []:
             return built
         if self._all_clients_known:
@@ -102,6 +107,12 @@ class EntryBuilder:
             if key in self._types and key not in used:
                 text = f"has no effect, as the back end here is of type {' or '.join(sorted(used))}"
                 self._validator.report(origin.at(key), text)
+
+    def _refuse_unused_oauth(self, raw: Raw, subs: Iterable[SubEntry], origin: Origin) -> None:
+        gateways = (self._types[self._backends[sub.backends[0]].type]().audience(sub.options) for sub in subs)
+        if "oauth" in raw.get("credentials", {}) and not any(gateways):
+            text = "has no effect, as pilots here go to no CE: it needs a grid_resource of type condor or arc"
+            self._validator.report(origin.at("credentials", "oauth"), text)
 
     def _sub_entry(self, entry: str, name: str, entry_raw: Raw, raw: Raw, origin: Origin) -> SubEntry | None:
         launches = self._launches.at(entry_raw, raw, {"entry": entry, "sub_entry": name}, origin)
@@ -117,7 +128,8 @@ class EntryBuilder:
             text = f"back ends in a list must be of one type, not {first} and {' and '.join(others)}"
             self._validator.report(origin.at("backend"), text)
             return None
-        options = self._validator.validate(self._types[first]().Options, raw.get(first, {}), origin.at(first))
+        backend_type = self._types[first]()
+        options = self._validator.validate(backend_type.Options, raw.get(first, {}), origin.at(first))
         if options is None:
             return None
         accounting = with_default(raw.get("accounting", {}), options)
@@ -125,7 +137,7 @@ class EntryBuilder:
             name,
             backends,
             options,
-            launches,
+            self._launches.for_gateway(launches, lambda: backend_type.audience(options)),
             enabled=raw.get("enabled", True),
             limits=self._validator.or_default(Limits, raw.get("limits", {})),
             groups=tuple(dict.fromkeys(map(str, [*entry_raw.get("groups", ()), *raw.get("groups", ())]))),

@@ -1,14 +1,15 @@
 """Merges the `pilot` and `credentials` tables of a sub-entry with those of each client."""
 
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from broker.config.credentials import Credentials, CredentialsTable, Grant, OAuthClient
 from broker.config.document import LaunchTable, Raw
 from broker.config.effective import ANY_CLIENT, Launch
 from broker.config.merging import merged, only
-from broker.config.tables import Credentials, PilotSettings
+from broker.config.tables import PilotSettings
 from broker.config.validation import Origin, Validator, frozen
 from broker.model.units import MB
 
@@ -31,11 +32,12 @@ def _with_memory(pilot: PilotSettings) -> PilotSettings:
 class Launches:
     """Thousands of sub-entries have a handful of different launches, so each is made once."""
 
-    def __init__(self, clients: Mapping[str, Raw], validator: Validator) -> None:
+    def __init__(self, clients: Mapping[str, Raw], validator: Validator, state_dir: Path) -> None:
+        self._state_dir = state_dir
         self._clients = _client_layers(clients)
         self._validator = validator
         self._tables: dict[Hashable, dict[str, Launch]] = {}
-        self._shared: dict[tuple[int, Credentials], Launch] = {}
+        self._shared: dict[tuple[int, Credentials, Grant | None], Launch] = {}
 
     def at(self, entry: Raw, sub_entry: Raw, names: dict[str, str], origin: Origin) -> dict[str, Launch]:
         """By client. `sub_entry` is merged with its entry; `names` fill placeholders such as {entry}."""
@@ -50,15 +52,32 @@ class Launches:
             self._tables[key] = self._make(layers, origin)
         return {client: self._filled(launch, names) for client, launch in self._tables[key].items()}
 
+    def for_gateway(
+        self, launches: dict[str, Launch], audience: Callable[[], str | None]
+    ) -> dict[str, Launch]:
+        """Turns each `oauth` into a token file. Pilots that go to no CE get no such token."""
+        return {client: self._with_token(launch, audience) for client, launch in launches.items()}
+
+    def _with_token(self, launch: Launch, audience: Callable[[], str | None]) -> Launch:
+        if not (isinstance(launch.credentials, CredentialsTable) and (oauth := launch.credentials.oauth)):
+            return launch
+        client, gateway = OAuthClient(oauth.issuer, oauth.client_id, oauth.client_secret_file), audience()
+        grant = Grant(client, oauth.audience or gateway) if gateway else None
+        token_file = grant.file(self._state_dir) if grant else None
+        credentials = Credentials.model_construct(
+            scitoken_file=token_file, proxy_file=launch.credentials.proxy_file
+        )
+        return self._share(Launch(launch.pilot, credentials, grant))
+
     def _make(self, layers: Mapping[str, Raw], origin: Origin) -> dict[str, Launch]:
         validator, shared_pilot = self._validator, layers[ANY_CLIENT].get("pilot")
         launches, shared_errors = {}, []
         for client, raw in layers.items():
             table = raw.get("pilot", {})
             pilot = validator.try_validate(PilotSettings, table)
-            credentials = validator.validate(
-                Credentials, raw.get("credentials", {}), origin.at("credentials")
-            )
+            written = raw.get("credentials", {})
+            schema = CredentialsTable if "oauth" in written else Credentials
+            credentials = validator.validate(schema, written, origin.at("credentials"))
             if not isinstance(pilot, list):
                 if credentials and pilot.payload:
                     launches[client] = self._share(Launch(_with_memory(pilot), credentials))
@@ -72,13 +91,13 @@ class Launches:
         return launches
 
     def _share(self, launch: Launch) -> Launch:
-        return self._shared.setdefault((id(launch.pilot), launch.credentials), launch)
+        return self._shared.setdefault((id(launch.pilot), launch.credentials, launch.oauth), launch)
 
     def _filled(self, launch: Launch, names: Mapping[str, str]) -> Launch:
         paths = {
             key: Path(_PLACEHOLDER.sub(lambda match: names[match[1]], str(path)))
             for key, path in vars(launch.credentials).items()
-            if path and "{" in str(path)
+            if isinstance(path, Path) and "{" in str(path)
         }
         if not paths:
             return launch

@@ -7,7 +7,7 @@ from broker.config.document import EntryClientTable, Raw, SubEntryTable
 from broker.config.errors import nearest
 from broker.config.fields import ClientOptions, Table
 from broker.config.files import Files
-from broker.config.merging import PROGRAMS
+from broker.config.merging import ALTERNATIVES
 from broker.config.validation import Origin, Validator, tables_in
 
 _NAMES = {
@@ -43,9 +43,10 @@ class LayerChecker:
                 faults.add(key)
             if key in _NAMES and key not in faults and not self._names_exist(key, raw[key], origin.at(key)):
                 faults.add(key)
-        if isinstance(pilot := raw.get("pilot"), dict) and all(program in pilot for program in PROGRAMS):
-            self._validator.report(origin.at("pilot"), "give executable or glidein, not both")
-            faults.add("pilot")
+        for key, choices in ALTERNATIVES.items():
+            if isinstance(table := raw.get(key), dict) and all(choice in table for choice in choices):
+                self._validator.report(origin.at(key), f"give {' or '.join(choices)}, not both")
+                faults.add(key)
         for key, inner in (("sub_entries", SubEntryTable), ("clients", EntryClientTable)):
             if key in schema.model_fields and isinstance(raw.get(key), dict):
                 tables = tables_in(raw, key)

@@ -47,7 +47,7 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
         table = files.single.get(key) or RawTable({}, Origin(path, (key,)))
         return validator.validate(schema, *table)
 
-    broker = single(BrokerSettings, "broker")
+    broker = single(BrokerSettings, "broker") or BrokerSettings(name="unnamed")
     backends = {
         name: settings
         for name, table in files.named["backends"].items()
@@ -59,7 +59,7 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
         if (source := _typed(table, source_types, validator))
     ]
     clients, client_layers = _clients(files, backend_types, validator)
-    builder = EntryBuilder(files, backend_types, backends, client_layers, validator)
+    builder = EntryBuilder(files, backend_types, backends, client_layers, validator, broker.state_dir)
     built = {name: builder.build(name, *table) for name, table in files.named["entries"].items()}
     entries = {name: entry for name, entry in built.items() if entry}
     _check_former_names(entries, files, validator)
@@ -69,7 +69,7 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
             downtimes.append((downtime.closure, origin))
     config = Config(
         path=path,
-        broker=broker or BrokerSettings(name="unnamed"),
+        broker=broker,
         api=single(ApiSettings, "api") or ApiSettings(),
         backends=backends,
         entries=entries,

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from broker.config.credentials import Credentials as Credentials  # Back ends import it from here.
 from broker.config.fields import (
     Amount,
     Count,
@@ -152,18 +153,6 @@ class Pricing(Table):
     default_tier: str = "U0"
     accounts: dict[str, str] = Field(default_factory=dict)  # Account to tier.
     tiers: dict[str, dict[str, Amount]] = Field(default_factory=dict)  # Tier, cluster, price.
-
-
-class Credentials(Table):
-    scitoken_file: FilePath | None = None
-    proxy_file: FilePath | None = None
-
-    @field_validator("scitoken_file", "proxy_file")
-    @classmethod
-    def _has_known_placeholders(cls, path: Path | None) -> Path | None:
-        if unknown := re.search(r"\{(?!entry\}|sub_entry\})[\w -]*\}", str(path)):
-            raise ValueError(f"unknown {unknown[0]}: use {{entry}} or {{sub_entry}}")
-        return path
 
 
 class Glidein(Table):

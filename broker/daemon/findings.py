@@ -20,6 +20,7 @@ from broker.model.requests import CredentialFile, CredentialKind
 from broker.model.units import format_time
 from broker.state import credentials
 from broker.store import database
+from broker.tokens import check as tokens
 
 _QUEUE_FIXES = {
     "htcondor": "check schedd and collector in [backends.{name}], that the schedd runs, and that {user} has "
@@ -47,11 +48,13 @@ async def findings(config: Config) -> list[Finding]:
         if kind not in batches[place.backend]:
             batch = batches[place.backend][kind] = parts.make_batch(config, place, 1, parts.SAMPLE_BATCH_ID)
             files |= {path: None for path in (batch.executable, *batch.files) if path not in batch.generated}
-            secrets |= dict.fromkeys(launch.credential_files)
+            renewed = launch.credentials.scitoken_file if launch.oauth else None
+            secrets |= {file: None for file in launch.credential_files if file[0] != renewed}
         alike[batches[place.backend][kind].place].append(place)
     secret_paths = {path for path, _ in secrets}
     found += [_file(path) for path in files if path not in secret_paths]
     found += [_credential(*each) for each in secrets]
+    found += await tokens.findings(config)
     tries = (_backend(config, name, list(batches[name].values()), alike) for name in config.backends)
     found += [finding for own in await asyncio.gather(*tries) for finding in own]
     _remove_own_folders(config.broker.state_dir)

@@ -32,6 +32,7 @@ from broker.status.views import last_plan
 from broker.store.changes import Saved
 from broker.store.lease import SharedStore
 from broker.store.store import Store
+from broker.tokens.service import TokenService
 from broker.web.server import serve
 
 log = structlog.get_logger()
@@ -43,6 +44,7 @@ PARTS = Parts(
     read_output=parts.read_output,
     read_ending=parts.read_ending,
     make_sender=CollectorSender,
+    services=(TokenService,),
 )
 _SECONDS_TO_STOP = 4
 

@@ -19,12 +19,14 @@ _THREADS = ThreadPoolExecutor(256, "credentials")  # Not the shared pool, which 
 
 
 def files_of_entries(entries: Iterable[Entry], *, disabled_too: bool = False) -> Users:
+    """Without the tokens that the broker writes itself."""
     users = defaultdict(list)
     for entry in entries:
         for sub in entry.sub_entries.values():
             for launch in sub.launches.values() if disabled_too or (entry.enabled and sub.enabled) else ():
                 for file in launch.credential_files:
-                    users[file].append(entry.name)
+                    if not (launch.oauth and file[0] == launch.credentials.scitoken_file):
+                        users[file].append(entry.name)
     return users
 
 
@@ -54,7 +56,7 @@ class CredentialReader:
         credentials = self._ledger.credentials
         while await credentials.any_problem.wait():
             credentials.any_problem.clear()  # A problem that stays sets it again.
-            await self.read(dict.fromkeys(credentials.problems, ()))
+            await self.read({file: () for file in credentials.problems if not credentials[file].lapse})
             await asyncio.sleep(1 + len(credentials.problems) / 1000)
 
     async def read(self, users: Users) -> None:

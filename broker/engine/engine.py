@@ -11,7 +11,7 @@ from typing import Any
 import structlog
 
 from broker.backends.protocol import Backend
-from broker.config.effective import Config
+from broker.config.effective import Config, Entry
 from broker.config.tables import BackendSettings
 from broker.demand.protocol import Source
 from broker.engine.credentials import CredentialReader, Users, files_of_entries
@@ -195,6 +195,11 @@ class Engine:
                     self.readers[source.name] = self._reader(source)
                     self._start(self.readers[source.name])
             self.list_soon()
+
+    async def prepare_probe(self, entry: Entry) -> None:
+        """A disabled entry's credentials are not kept up."""
+        await asyncio.gather(*(service.prepare_probe(entry) for service in self._services))
+        await self.credentials.read(files_of_entries([entry], disabled_too=True))
 
     async def _prepare(self, config: Config, files: Users) -> None:
         """What the first plan with a configuration must know. A service may write some of the files."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from broker.backends.protocol import Backend, Batch, Logs
-from broker.config.effective import Config
+from broker.config.effective import Config, Entry
 from broker.demand.protocol import Source
 from broker.engine.credentials import ReadCredential
 from broker.engine.orders import MakeSender
@@ -34,6 +34,10 @@ class Service(ABC):
 
     def reconfigure(self) -> None:
         """Called as soon as the ledger has a reloaded configuration."""
+        return
+
+    async def prepare_probe(self, entry: Entry) -> None:
+        """Called before an operator's probe of an entry, which may be disabled."""
         return
 
     @abstractmethod

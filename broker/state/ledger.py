@@ -55,6 +55,7 @@ class Ledger:
         self.health = SiteHealth(config, self.journal, self.marks, self.controls, self.demand, saved, rng)
         self.batch_sizes = BatchSizes(clock)
         self.credentials = Credentials(self.marks)
+        self.oauth_notes = saved.notes.get("oauth", {})  # As they were at the start.
         self.faults = Faults()
         self.work = WorkLog(self.journal, saved)
         self.trackers: dict[str, Tracker] = {}

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from broker.config.errors import dotted
@@ -151,6 +152,8 @@ def backoffs(picture: Picture) -> Found:
 
 def credentials(picture: Picture) -> Found:
     for each in picture.credentials:
+        if picture.engine.ledger.credentials[Path(each.file), each.kind].lapse:
+            continue  # Its issuer has one condition for all its tokens.
         # Files that are named after their entries have one renewer.
         files = without_names(each.file, each.entries[:1] if len(each.entries) == 1 else ())
         if each.problem:
