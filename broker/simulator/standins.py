@@ -25,6 +25,9 @@ class ModelBackend(Backend[Any, Any]):
     def render(self, batch: Batch[Any]) -> Mapping[str, object]:
         return {"command": [str(batch.executable)]}
 
+    def local_files(self, batch: Batch[Any]) -> Mapping[Path, int]:
+        return {}
+
     async def list(self, *, everything: bool) -> Listing:
         if self._queue.down:
             raise BackendError("the queue cannot be reached")

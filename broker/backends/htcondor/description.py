@@ -63,6 +63,13 @@ def describe(batch: Batch[HTCondorOptions], broker_name: str, log_dir: Path) -> 
     return description | {f"MY.{name}": f'"{value}"' for name, value in _tags(batch, broker_name).items()}
 
 
+def local_files(batch: Batch[HTCondorOptions]) -> list[Path]:
+    """Those that the schedd sends from this machine. An operator's keys may name a program at the site."""
+    own = {_canonical(key): value.lower() for key, value in _operators_keys(batch.options).items()}
+    elsewhere = "executable" in own or own.get("transferexecutable", "true") != "true"
+    return [*batch.files] if elsewhere else [batch.executable, *batch.files]
+
+
 def cancelled_defaults(options: HTCondorOptions, description: Mapping[str, str]) -> dict[str, str]:
     """Where no memory is asked for, the bindings fill in 128 MB, which ARC takes for the pilot's request."""
     unasked = grid_type_of(options) == "arc" and "requestmemory" not in map(_canonical, description)

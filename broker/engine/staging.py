@@ -1,0 +1,101 @@
+"""Makes a batch's files ready on this machine. What fails here closes the place, and blames no site."""
+
+import asyncio
+import os
+import stat
+import tempfile
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from broker.backends.protocol import Backend, Batch
+from broker.engine.parts import Parts
+from broker.model.pilots import Place
+from broker.model.staging import StagingError, blamed_on
+from broker.model.units import format_duration
+from broker.state.ledger import Ledger
+from broker.state.staging import StagingFault
+
+_PAUSE = 3  # Seconds between tries; one more for each _PLACES_A_SECOND.
+_PLACES_A_SECOND = 50
+_THREADS = ThreadPoolExecutor(64, "staging")  # Not the shared pool, which a hung file system would fill.
+
+
+class Stager:
+    def __init__(self, backend: Backend[Any, Any], ledger: Ledger, parts: Parts) -> None:
+        self._backend = backend
+        self._ledger = ledger
+        self._parts = parts
+        self._hung: dict[Path, asyncio.Future[None]] = {}  # By executable.
+
+    def make_batch(self, place: Place, count: int, batch_id: str) -> Batch[Any]:
+        requests = self._ledger.demand.of(place.entry, place.client)
+        request = next((each for each in requests if each.tag == place.request), None)
+        return self._parts.make_batch(self._ledger.config, place, count, batch_id, request)
+
+    async def stage(self, batch: Batch[Any]) -> str | None:
+        """Returns what failed. The place is then closed until `keep_retrying` finds that mended."""
+        fault = await self._try(batch)
+        if fault:
+            self._ledger.staging.record({batch.place._replace(request=""): fault})
+        return fault and fault.text
+
+    async def keep_retrying(self) -> None:
+        """A try reserves and submits nothing."""
+        staging = self._ledger.staging
+        while await staging.any.wait():
+            await asyncio.sleep(_PAUSE + len(staging.by_place) / _PLACES_A_SECOND)
+            own = [each for each in staging.by_place.items() if each[0].backend == self._backend.name]
+            if own:
+                staging.record({place: await self._retry(place, fault) for place, fault in own})
+            if not staging.by_place:
+                staging.any.clear()
+
+    async def _retry(self, place: Place, fault: StagingFault) -> StagingFault | None:
+        try:
+            batch = self.make_batch(place._replace(request=fault.request), 1, fault.batch)
+        except Exception:  # The configuration has changed. A submission will say how.
+            return None
+        return await self._try(batch)
+
+    async def _try(self, batch: Batch[Any]) -> StagingFault | None:
+        logs = self._backend.log_dir(batch.id)
+        try:
+            with blamed_on(self._backend.state_dir, "cannot be written"):
+                self._parts.stage(self._backend, batch)
+            if (files := self._backend.local_files(batch)) or batch.prepare:
+                await self._in_thread(batch, logs, files)
+        except StagingError as error:
+            return StagingFault(str(error.path), str(error), batch.id, batch.place.request)
+        return None
+
+    async def _in_thread(self, batch: Batch[Any], logs: Path, files: Mapping[Path, int]) -> None:
+        """While a file system hangs, the other batches of that executable fail at once."""
+        timeout, loop = self._backend.settings.timeout, asyncio.get_running_loop()
+        self._hung = {path: work for path, work in self._hung.items() if not work.done()}
+        if batch.executable not in self._hung:
+            work = loop.run_in_executor(_THREADS, self._check, batch, logs, files)
+            work.add_done_callback(asyncio.Future.exception)  # Nobody may be waiting for it by then.
+            if (await asyncio.wait([work], timeout=timeout))[0]:
+                return work.result()
+            self._hung[batch.executable] = work
+        text = f"{batch.executable} or a file that goes with it gave no answer in {format_duration(timeout)}"
+        raise StagingError(batch.executable, text)
+
+    def _check(self, batch: Batch[Any], logs: Path, files: Mapping[Path, int]) -> None:
+        # On a full disk the pilots would run, and then be held as their output came back.
+        with (
+            blamed_on(self._backend.state_dir, "cannot be written"),
+            tempfile.TemporaryFile(dir=logs) as file,
+        ):
+            file.write(b"\n")
+        if batch.prepare:
+            batch.prepare()
+        for path, access in files.items():
+            with blamed_on(path, "cannot be read"):
+                if not stat.S_ISREG(path.stat().st_mode):
+                    raise StagingError(path, f"{path} is not a file")
+                path.open("rb").close()
+            if access & os.X_OK and not os.access(path, os.X_OK):
+                raise StagingError(path, f"{path} is not an executable file")
