@@ -35,7 +35,7 @@ class Gates:
         return (
             self.to_releases(place, probe)
             or self._unmet_needs(place, requests)
-            or (None if probe else self._backoff(place, health))
+            or (None if probe else self._staging(place) or self._backoff(place, health))
             or self._credential(place, requests)
             or self._unknown_cores(place)
         )
@@ -121,6 +121,11 @@ class Gates:
                     "max_cores", scope, f"{text}: set pilot.cpus in {place.entry} to a node's cores"
                 )
         return None
+
+    def _staging(self, place: Place) -> Reason | None:
+        if (fault := self._snapshot.staging_faults.get(place)) is None:
+            return None
+        return Reason("staging", scopes.entry(place.entry), f"a local fault holds back pilots: {fault}")
 
     def _backoff(self, place: Place, health: Health) -> Reason | None:
         if health.until is None or health.until <= self._snapshot.now:

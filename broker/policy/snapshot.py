@@ -95,6 +95,7 @@ class Snapshot:
     billing: Mapping[str, Decimal]  # By `spending.billing_key`.
     credential_problems: Mapping[CredentialFile, str]
     database_error: str | None
+    staging_faults: Mapping[Place, str]  # Why its pilots' files cannot be made ready on this machine.
 
     def credential_problem(self, files: Sequence[CredentialFile]) -> str | None:
         return next(filter(None, map(self.credential_problems.get, files)), None)

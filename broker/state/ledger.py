@@ -31,6 +31,7 @@ from broker.state.journal import Journal
 from broker.state.marks import Marks
 from broker.state.pilots import LivePilots
 from broker.state.rates import Rates
+from broker.state.staging import StagingFaults
 from broker.state.tracker import Call, Tracker
 from broker.state.work import WorkLog
 from broker.store.changes import Saved
@@ -57,6 +58,7 @@ class Ledger:
         self.credentials = Credentials(self.marks)
         self.oauth_notes = saved.notes.get("oauth", {})  # As they were at the start.
         self.faults = Faults()
+        self.staging = StagingFaults(self.marks, self.faults)
         self.work = WorkLog(self.journal, saved)
         self.trackers: dict[str, Tracker] = {}
         # Since the daemon started, by entry and by "submitted", "refused", "started" or an outcome.
@@ -153,7 +155,7 @@ class Ledger:
             moved.update((former, config.renames[former]))
         self.pilots.reconfigure(config, moved)
         self.rates.reconfigure(config, moved | config.renames.keys())
-        for part in (self.budgets, self.health, self.controls, self.demand, self.work):
+        for part in (self.budgets, self.health, self.controls, self.demand, self.work, self.staging):
             part.reconfigure(config)
         for name in config.backends:
             self.tracker(name)

@@ -80,6 +80,7 @@ class SnapshotBuilder:
             ledger.budgets.billing(),
             dict(ledger.credentials.problems),
             ledger.journal.error,
+            ledger.staging.reasons,
         )
 
     def _entry(self, name: str, clients: Collection[str], for_jobs: bool = False) -> EntryState:
