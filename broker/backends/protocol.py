@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Generic, TypeVar
 
+from broker.backends.renewal import Renewal
 from broker.config.fields import Table
 from broker.config.tables import BackendSettings, Credentials, PilotSettings
 from broker.model.pilots import Ending, PilotRef, Place
@@ -18,6 +19,7 @@ OptionsT = TypeVar("OptionsT", bound=Table)
 
 BROKERS_ACCOUNT = "the broker's own"
 OUTPUT_BYTES = 16 * 1024  # The end of a pilot's standard output, which has its last report or its result.
+RENEWALS_AT_ONCE = 200
 CREDENTIAL_VARIABLES = {"scitoken_file": "BEARER_TOKEN_FILE", "proxy_file": "X509_USER_PROXY"}
 
 
@@ -127,6 +129,13 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
         """
         return f"that of the back end {self.name}"
 
+    def renews(self, options: OptionsT) -> bool:
+        """Whether a pilot that starts after `renew` has returned finds fresh tokens and proxies. No I/O.
+
+        Where it would not, no glidein is sent with a token that may expire in the queue.
+        """
+        return False
+
     @abstractmethod
     def render(self, batch: Batch[OptionsT]) -> Mapping[str, object]:
         """What `submit` would send, as `{"submit": {...}}` or `{"command": [...]}`. No I/O."""
@@ -169,6 +178,14 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
                     if stdout := (await self.logs(pilot)).stdout:
                         found[pilot] = stdout[-OUTPUT_BYTES:]
         return found
+
+    async def renew(self, renewals: Mapping[str, Renewal]) -> None:
+        """Show each live batch's copies of `files` and credentials to its `Renewal`, and replace them.
+
+        A pilot must find the old copy or the new one, whole. Leave nothing behind for a batch that has been
+        cleaned up. It gets up to RENEWALS_AT_ONCE batches by id, and after an error gets them again.
+        """
+        return
 
     async def clean_up(self, batches: Sequence[str]) -> None:
         """Delete what was staged for batches whose pilots have all gone. A batch may be named twice."""

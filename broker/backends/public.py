@@ -14,6 +14,7 @@ from broker.backends.protocol import (
     Logs,
     SiteLimit,
 )
+from broker.backends.renewal import Renewal
 from broker.config.fields import Items, Table
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
@@ -24,5 +25,5 @@ __all__ = [  # noqa: RUF022
     "Batch", "Place", "Accepted", "Refused", "InDoubt",
     "Listing", "Seen", "State", "PilotRef", "Ending", "Outcome", "Logs", "Finding", "SiteLimit",
     "ClusterBackend", "ClusterSettings", "Command", "templates", "array_ids", "match_pilots",
-    "walltime_finding", "OUTPUT_BYTES",
+    "walltime_finding", "OUTPUT_BYTES", "Renewal",
 ]  # fmt: skip

@@ -30,3 +30,4 @@ class Health:
     failed_after: float = 0  # How long the last pilot that failed had run.
     last_start: float = 0
     empty: bool = False  # That pilot only lacked a payload, which does not bind demand that follows jobs.
+    last_wait: float = 0  # How long the pilot of `last_start` had been in the queue.

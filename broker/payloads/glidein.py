@@ -28,6 +28,7 @@ _HEAD = """#!/bin/bash
 _PARTS = (
     "base",
     "node",
+    "token",
     "lifetime",
     "htcondor",
     "daemons",

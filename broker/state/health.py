@@ -16,6 +16,7 @@ from broker.model.records import Pilot
 from broker.model.units import format_duration
 from broker.policy import backoff
 from broker.policy.orders import is_retiring
+from broker.policy.pool_tokens import had_expired_token
 from broker.state.controls import Controls
 from broker.state.demand import Demand
 from broker.state.journal import Journal, from_note
@@ -108,7 +109,8 @@ class SiteHealth:
 
     def started(self, pilot: Pilot, now: float) -> None:
         health = backoff.retried_early(self[health_key(pilot.place)], now)
-        self._update(pilot.place, replace(health, last_start=now))
+        wait = max(min(pilot.started or now, now) - pilot.submitted, 0)
+        self._update(pilot.place, replace(health, last_start=now, last_wait=wait))
         if pilot.ending is None:
             self._credit_later(pilot, now)
 
@@ -120,7 +122,9 @@ class SiteHealth:
         health = backoff.retried_early(self[health_key(pilot.place)], now)
         ran = max((ending.ended or now) - (pilot.started or now), 0)
         proven_after = self._config.upkeep_of(pilot.place.entry).backoff.proven_after
-        if failure := _failure(pilot, ending, ran, proven_after):
+        if had_expired_token(ending, now):
+            self._update(pilot.place, health)
+        elif failure := _failure(pilot, ending, ran, proven_after):
             reason = quoting(failure, ending.message)
             self._failed(pilot, replace(health, failed_after=ran, empty=False), reason, now)
         elif (

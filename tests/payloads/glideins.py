@@ -37,16 +37,15 @@ def batch_of(
     return GlideinPayload().build(Batch(batch_id, place, 1, Path(), pilot, Table()), config, None)
 
 
-def write_token(grid, folder):
-    """With no more rights than the docs ask for."""
-    rights = [
-        word for right in ("READ", "ADVERTISE_STARTD", "ADVERTISE_MASTER") for word in ("-authz", right)
-    ]
-    path = folder / "pool.token"
-    path.write_text(grid.run("condor_token_create", "-identity", "pilot@grid", *rights))
+def write_token(grid, folder, lifetime=None):
+    """With no more rights than the docs ask for. It replaces an earlier one by a rename."""
+    words = [word for right in ("READ", "ADVERTISE_STARTD", "ADVERTISE_MASTER") for word in ("-authz", right)]
+    words += ["-lifetime", lifetime] if lifetime else []
+    path = folder / "new.token"
+    path.write_text(grid.run("condor_token_create", "-identity", "pilot@grid", *words))
     shutil.chown(path, "pilot")
     path.chmod(0o600)
-    return path
+    return path.replace(folder / "pool.token")
 
 
 class User:

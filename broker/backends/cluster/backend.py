@@ -16,6 +16,7 @@ from broker.backends.cluster.tags import Tags
 from broker.backends.cluster.work_dir import WorkDir, chunks
 from broker.backends.output import MESSAGE_BYTES, log_files, read_logs, with_last_line
 from broker.backends.protocol import OUTPUT_BYTES, Backend, BackendError, Batch, Finding, Logs, OptionsT
+from broker.backends.renewal import Renewal
 from broker.model.pilots import Ending, Outcome, PilotRef
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.units import format_duration
@@ -98,6 +99,9 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
     def account(self, options: OptionsT) -> str:
         return self.login.account
 
+    def renews(self, options: OptionsT) -> bool:
+        return True
+
     def problems(self, batch: Batch[OptionsT]) -> Sequence[str]:
         found = [f"{self.settings.type}: {problem}" for problem in self.option_problems(batch)]
         return tuple(dict.fromkeys([*found, *super().problems(batch)]))
@@ -176,6 +180,9 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
 
     def _log_paths(self, pilot: PilotRef) -> Sequence[str]:
         return [str(path) for path in log_files(Path(self.work_dir.log(pilot.batch, "")), pilot.job_id)]
+
+    async def renew(self, renewals: Mapping[str, Renewal]) -> None:
+        await self.work_dir.renew(renewals)
 
     async def clean_up(self, batches: Sequence[str]) -> None:
         await self.work_dir.clean_up({batch: self.log_dir(batch) for batch in batches})

@@ -16,9 +16,11 @@ from typing import Any, TypeVar
 
 import structlog
 
+from broker.backends.cluster.copies import renew_copies
 from broker.backends.cluster.login import Command, Login
 from broker.backends.output import LOG_BYTES
 from broker.backends.protocol import CREDENTIAL_VARIABLES, BackendError, Batch
+from broker.backends.renewal import Renewal
 
 log = structlog.get_logger()
 
@@ -40,6 +42,7 @@ class WorkDir:
         default = ".pilot-broker" if login.host else f"{os.path.normpath(state_dir.absolute())}-work"
         self.path = PurePosixPath(path or default)
         self._login = login
+        self._changing = asyncio.Lock()  # A renewal would make a folder again that was deleted under it.
         # The first release's default, where batches may still be.
         self._former = None if login.host else state_dir.absolute() / "work"
 
@@ -81,6 +84,11 @@ class WorkDir:
         await self.make(batch.id)
         await self._login.output(Command(["tar", "-x", "-m", "-o", "-p", "-f", "-", "-C", folder]), archive)
 
+    async def renew(self, renewals: Mapping[str, Renewal]) -> None:
+        if by_folder := {str(self.folder(batch)): renewal for batch, renewal in renewals.items()}:
+            async with self._changing:
+                await renew_copies(self._login, by_folder)
+
     async def tails(self, paths: Sequence[str], size: int = LOG_BYTES) -> dict[str, str]:
         """The end of each file that exists."""
         found: dict[str, str] = {}
@@ -105,7 +113,8 @@ class WorkDir:
 
     async def delete(self, batches: Sequence[str]) -> None:
         call = Command(["rm", "-rf", *(str(self.folder(batch)) for batch in batches)])
-        result = await self._login.run(call)
+        async with self._changing:
+            result = await self._login.run(call)
         if result.status == 1 and "rm: " in result.stderr:  # Trying again would only hold up later batches.
             log.warning("pilots left files that cannot be deleted", error=self._login.explain(call, result))
         elif result.status:

@@ -53,6 +53,10 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
     def account(self, options: HTCondorOptions) -> str | None:
         return description.account(options)
 
+    def renews(self, options: HTCondorOptions) -> bool:
+        """A vanilla job's files are read as it starts. The gridmanager sends them to a site only once."""
+        return description.grid_type_of(options) is None
+
     def render(self, batch: Batch[HTCondorOptions]) -> Mapping[str, object]:
         return {"submit": self._describe(batch)}
 

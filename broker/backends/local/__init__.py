@@ -30,6 +30,7 @@ from broker.backends.protocol import (
     Finding,
     Logs,
 )
+from broker.backends.renewal import LARGEST_COPY, Renewal
 from broker.config.fields import Count, Table
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, Outcome, PilotRef, Place, Seen, State
@@ -57,8 +58,16 @@ class LocalBackend(Backend[LocalSettings, Table]):
     def _folder(self) -> Path:
         return self.state_dir.absolute() / "local" / self.broker_name / self.name
 
+    @cached_property
+    def _changing(self) -> asyncio.Lock:
+        """A renewal would leave a secret in a folder that is being deleted."""
+        return asyncio.Lock()
+
     def account(self, options: Table) -> str:
         return BROKERS_ACCOUNT
+
+    def renews(self, options: Table) -> bool:
+        return True
 
     def render(self, batch: Batch[Table]) -> Mapping[str, object]:
         return {"command": _command(batch)}
@@ -104,9 +113,24 @@ class LocalBackend(Backend[LocalSettings, Table]):
         files = {pilot: log_files(self.log_dir(pilot.batch), pilot.job_id) for pilot in pilots if pilot.batch}
         return await self._call(lambda: read_outputs(files))
 
+    async def renew(self, renewals: Mapping[str, Renewal]) -> None:
+        def renew() -> None:
+            errors = []
+            for batch, renewal in renewals.items():
+                try:
+                    _renew(self._folder / batch, renewal)
+                except OSError as error:  # A pilot can spoil its own folder.
+                    errors.append(error)
+            if errors:
+                raise errors[0]
+
+        async with self._changing:
+            await self._call(renew)
+
     async def clean_up(self, batches: Sequence[str]) -> None:
         for batch in batches:
-            await asyncio.to_thread(shutil.rmtree, self._folder / batch, ignore_errors=True)
+            async with self._changing:
+                await asyncio.to_thread(shutil.rmtree, self._folder / batch, ignore_errors=True)
 
     async def diagnose(self, batches: Sequence[Batch[Table]]) -> Sequence[Finding]:
         paths = {batch.executable for batch in batches if batch.executable not in batch.generated}
@@ -172,15 +196,19 @@ class LocalBackend(Backend[LocalSettings, Table]):
         if not shutil.which(batch.executable):
             return Refused(f"{batch.executable} is not an executable file")
         files = self._folder / batch.id / "files"
-        credentials = {CREDENTIAL_VARIABLES[key]: path for key, path in batch.credential_files.items()}
-        paths = {"PILOT_FILES": files, **credentials}
+        paths = {"PILOT_FILES": files}
         hidden: list[Path | str] = [self.state_dir, *map(os.path.expanduser, _LOGINS), *batch.private_paths]
         can_hide = self._can_hide  # The first test is too slow to run under the queue's lock.
         with self._editing() as queue:
             files.mkdir(mode=0o700, parents=True)
             for path in batch.files:
                 shutil.copy(path, files)
-            hiding = _hiding(files.parent, hidden, [batch.executable, *paths.values()]) if can_hide else []
+            shown = [batch.executable, files]
+            for key, path in batch.credential_files.items():
+                own = _renewable(path, hidden, files.with_name("credentials") / key)
+                paths[CREDENTIAL_VARIABLES[key]] = own
+                shown.append(own if own == path else own.parent)
+            hiding = _hiding(files.parent, hidden, shown) if can_hide else []
             queue.batches[batch.id] = QueuedBatch(
                 place=[*batch.place[1:]],
                 submitted=time.time(),
@@ -229,6 +257,25 @@ def _hiding(folder: Path, hidden: Sequence[Path | str], shown: Sequence[Path]) -
     view = {"hidden": hidden, "shown": shown}
     (folder / "view.json").write_text(json.dumps(view, default=os.path.abspath))
     return [*_PYTHON, str(Path(__file__).with_name("hide.py")), str(folder / "view.json")]
+
+
+def _renewable(path: Path, hidden: Sequence[Path | str], copy: Path) -> Path:
+    """A file in a hidden folder is copied: shown by a mount, it would never change for a running pilot."""
+    if {Path(each).resolve() for each in hidden}.isdisjoint(path.resolve().parents):
+        return path
+    copy.parent.mkdir(mode=0o700, exist_ok=True)
+    shutil.copy(path, copy)
+    return copy
+
+
+def _renew(folder: Path, renewal: Renewal) -> None:
+    for copy in [*folder.glob("files/*"), *folder.glob("credentials/*")]:
+        is_small = copy.is_file() and copy.stat().st_size < LARGEST_COPY
+        if is_small and (fresh := renewal.replacement(copy.read_bytes())):
+            draft = folder / "renewal"
+            draft.touch(0o600)
+            draft.write_bytes(fresh)
+            draft.replace(copy)
 
 
 def _take(waiting: dict[str, str], pilot: PilotRef) -> bool:

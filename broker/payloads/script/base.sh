@@ -3,7 +3,7 @@
 
 declare -rA glidein_status=(
   [fine]=0 [setup]=10 [node]=11 [validation]=12 [no_htcondor]=13 [checksum]=14 [token]=15 [never_joined]=16
-  [htcondor]=17 [black_hole]=18
+  [htcondor]=17 [black_hole]=18 [token_expired]=19
 )
 readonly glidein_never=2147483647
 glidein_files=$(cd "${PILOT_FILES:-.}" && pwd)

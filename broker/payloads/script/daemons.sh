@@ -131,6 +131,7 @@ join_pool() {
   while :; do
     watch_payloads
     leave_at_deadline
+    follow_token
     waited=$((glidein_age - began))
     if ! is_idle; then
       is_listed # Though it may not be allowed to read, a job shows that it has joined.
@@ -143,6 +144,7 @@ join_pool() {
       trouble=$(last_line log/StartLog 'DENIED|AUTHENTICATE:|[Ff]ailed to (connect|start)|attempt to connect|Can.t (find|resolve)')
       is_running || [[ $trouble ]] || check_startd
       if [[ $trouble ]] || ! is_running || ((waited >= 300000)); then
+        leave_if_token_expired
         leave never_joined "it never joined the pool at $glidein_collector: ${trouble:-the collector does not list its slot}"
       fi
     fi

@@ -8,6 +8,8 @@ leave_at_deadline() {
 
 leave_if_retired() {
   ((glidein_time < glidein_to_retire)) && return
+  ((glidein_time < glidein_token_retires)) ||
+    leave fine "it retired, since its token ends at $(token_end_text) and no newer one has reached it"
   ((glidein_time < glidein_retires)) && leave fine "it retired at the broker's order"
   leave fine "it retired ahead of its wall time"
 }
@@ -35,6 +37,7 @@ serve() {
     answer_starters
     if is_idle; then leave_if_unwanted; else look_for_order_after $((10000 * glidein_interval)); fi
     follow_slurm
+    follow_token
     update_policy
     publish_if_due
     announce_policy
@@ -95,6 +98,7 @@ take_token
 validate
 find_htcondor
 prepare_htcondor
+take_token # Again, since the steps above can take long.
 look_for_order with_timeout
 update_policy
 leave_at_deadline

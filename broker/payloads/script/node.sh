@@ -49,12 +49,6 @@ size_slot() {
   done
 }
 
-take_token() {
-  [[ -r $glidein_files/$glidein_token ]] || leave token "the token file $glidein_token did not arrive"
-  (umask 077 && grep -av '^ *#' "$glidein_files/$glidein_token" | grep -aoE 'eyJ[A-Za-z0-9._=-]+' >tokens/pool) ||
-    leave token "$glidein_token holds no IDTOKEN in plain text"
-}
-
 validate() {
   local name status
   for name in "${glidein_validate[@]}"; do

@@ -44,6 +44,7 @@ update_policy() {
       lower glidein_to_die $((glidein_end_by > glidein_time_to_leave ? glidein_end_by - glidein_time_to_leave : 0))
     lower glidein_to_retire "$glidein_to_die"
   fi
+  lower glidein_to_retire "$glidein_token_retires"
   [[ $glidein_black_hole ]] && lower glidein_to_retire "$glidein_black_hole_since"
   glidein_is_draining=$((glidein_time >= glidein_to_retire ||
     glidein_min_cpus || glidein_min_memory || glidein_min_gpus))
