@@ -47,7 +47,9 @@ class Closure:
     retire: bool = False  # A drain also tells glideins to start no payload, and to leave after the last.
     deadline: float | None = None  # When a drain that retires removes what still runs.
     every: Recurrence | None = None  # A downtime closes only these windows between `start` and `until`.
-    skipped: float | None = None  # The end of the window that an operator has opened.
+    skipped: float | None = None  # The end of the window, or announced downtime, that an operator has opened.
+    announcement: str | None = None  # For a downtime from a feed: the feed's type, and its id there.
+    overruled_by: str | None = None  # Who has opened that downtime until `skipped`.
 
     def removes_running(self, now: float) -> bool:
         return self.remove_running or (self.deadline is not None and self.deadline <= now)
@@ -60,9 +62,9 @@ class Closure:
             if min(window.end, end_of(self)) == self.skipped:
                 window = self.every.window(window.end)
             start, until = max(start, window.start), min(window.end, end_of(self))
-            if start >= until:
-                return None
-        if until is not None and until <= now:
+        elif self.skipped is not None:
+            start = max(start, self.skipped)
+        if until is not None and (until <= now or (until <= start and (self.every or self.skipped))):
             return None
         own = {name: getattr(self, name) for name in _CLOSURE_FIELDS}
         own.update(start=start, until=until)
@@ -82,6 +84,19 @@ class Occurrence(Closure):
     @property
     def series_until(self) -> float | None:
         return self.closure.until if self.every else None
+
+
+@dataclass(frozen=True, slots=True)
+class Announcement:
+    """A feed's word that one compute service is down. One downtime may have several, with one `id`."""
+
+    id: str
+    host: str
+    resource: str  # Topology's name for the service.
+    site: str  # GOCDB's name for the site that runs it.
+    start: float
+    until: float
+    text: str
 
 
 Control = Override | Closure

@@ -18,9 +18,12 @@ def derived_quotas(snapshot: Snapshot, state: EntryState, impaired: Collection[s
     rows: list[tuple[str, str, int, int]] = []
     if entry.selection == "glideinwms":
         note = "derived: the entry's, divided by its sub-entries"
+        parts = max(sum(not (name in impaired and _is_announced(snapshot, own[name])) for name in own), 1)
+        if parts < len(own):
+            note += " that no feed has closed"
         for name, counts in state.sub_entries.items():
             uses = ("max_idle", idle, counts.idle), ("max_total", total, counts.idle + counts.running)
-            rows += [(name, key, limit // len(own), used) for key, limit, used in uses if limit is not None]
+            rows += [(name, key, limit // parts, used) for key, limit, used in uses if limit is not None]
     elif idle is not None:
         note = "a derived limit: an even share of the entry's"
         limits = {name: _limit(snapshot, scope, "max_idle") for name, scope in own.items()}
@@ -41,6 +44,12 @@ def find_impaired(candidates: Iterable[Candidate]) -> set[str]:
         key = each.place.sub_entry, each.place.client
         usable[key] = usable.get(key) or not (each.closed or each.probing)
     return {sub_entry for (sub_entry, _), ok in usable.items() if not ok}
+
+
+def _is_announced(snapshot: Snapshot, scope: Scope) -> bool:
+    """Whether a downtime from a feed has begun there, or is drained ahead of."""
+    announced = (each for each in snapshot.closures.get(scope, ()) if each.announcement)
+    return any(each.start <= snapshot.now or each.drain_ahead for each in announced)
 
 
 def _even_share(entry_limit: int, own_limits: list[int | None]) -> int:

@@ -1,6 +1,6 @@
 """Operators' overrides and closures."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from copy import copy
 from dataclasses import replace
 from decimal import Decimal
@@ -15,6 +15,7 @@ from broker.model.limits import BUDGET, LIMITS
 from broker.model.pilots import Place
 from broker.model.recurrence import Recurrence
 from broker.model.scopes import Scope
+from broker.policy.announced import with_overrules
 from broker.policy.limits import Limit
 from broker.policy.orders import retiring_closures
 from broker.state.journal import Journal, from_note
@@ -29,6 +30,8 @@ def _subject(change: Control) -> str:
     every = f" every {change.every}" if change.every else ""
     if isinstance(change, Override):
         return change.key + every
+    if change.announcement:
+        return f"{change.kind} {change.start} announced as {change.announcement}"
     if change.kind is ClosureKind.DOWNTIME:
         return f"{change.kind} {change.start}{every}" + (" in the file" if change.who == IN_FILE else "")
     return change.kind
@@ -165,6 +168,23 @@ class Controls:
         self._in_file = config.recurrences
         self._marks.expire_at(self._next_edge_in_file())
 
+    def follow(self, announced: Iterable[Closure]) -> tuple[list[Closure], list[Closure]]:
+        """Make these the downtimes from feeds. Returns those that have come, and those that have gone."""
+        stored = (each for each in self._stored() if isinstance(each, Closure) and each.announcement)
+        old = dict.fromkeys(each for each in stored if end_of(each) > self._now)
+        new = dict.fromkeys(with_overrules(announced, old, self._now))
+        come, gone = [each for each in new if each not in old], [each for each in old if each not in new]
+        for each in gone:
+            self.drop(each)
+        for each in come:
+            self.put(each)
+        return [e for e in come if e.occurrence(self._now)], [e for e in gone if e.occurrence(self._now)]
+
+    def overruled(self, scope: Scope) -> list[Closure]:
+        """The announced downtimes that an operator keeps open."""
+        own = (each for each in self._of(scope) if isinstance(each, Closure) and each.overruled_by)
+        return [each for each in own if (each.skipped or 0) > max(self._now, each.start)]
+
     def shift(self, seconds: float) -> None:
         """The clock has been set. What was given a length keeps it; a downtime keeps its dates."""
         timed = [each for each in self._stored() if end_of(each) > self._now and not _is_downtime(each)]
@@ -204,7 +224,7 @@ class Controls:
     def _next_time(self, change: Control) -> float:
         times = [end_of(change)]
         if isinstance(change, Closure):
-            times += [change.start, change.deadline or inf]
+            times += [change.start, change.deadline or inf, change.skipped or inf]
         if change.every and end_of(change) > self._now:
             times.append(change.every.next_edge(self._now))
         return min((time for time in times if time > self._now), default=inf)

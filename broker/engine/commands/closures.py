@@ -88,24 +88,27 @@ class ClosureCommands(ControlCommands):
         if where.start or where.every is not None:
             downtimes = _chosen(downtimes, where)
         for downtime in downtimes:
-            if downtime.who != IN_FILE:
+            if downtime.who != IN_FILE and not downtime.announcement:
                 edit.lift(downtime)
                 if downtime.every and not where.every:
                     edit.warn(f"this ends the whole series, every {downtime.every}", downtime.scope)
+        _overrule(edit, downtimes, named=where.start is not None)
         return await self._conclude(edit, "cancel downtime", where.reason)
 
     async def resume(self, caller: Caller, where: Target, how: Explained) -> Change:
         """Lift pauses, drains, and downtimes that have begun. Of one that recurs, only this window."""
         edit = self._edit(caller, await select(self.engine, where), where)
-        for begun in _closures(edit):
+        active = [each for each in _closures(edit) if each.active]
+        for begun in active:
             # Any other downtime of the file would come back with the next reload.
-            if begun.active and (begun.every or begun.who != IN_FILE):
+            if not begun.announcement and (begun.every or begun.who != IN_FILE):
                 edit.lift(begun)
                 if begun.every:
                     edit.controls.put(rest := replace(begun.closure, skipped=begun.until))
                     if then := rest.occurrence(edit.now):
                         text = f"the downtime every {begun.every} is back at {format_time(then.start)}"
                         edit.warn(f"only the present window is lifted, and {text}", begun.scope)
+        _overrule(edit, active, named=False)
         return await self._conclude(edit, "resume", how.reason)
 
     async def _close(self, caller: Caller, where: Target, closure: Closure) -> Change:
@@ -202,6 +205,17 @@ def _closures(edit: Edit) -> list[Occurrence]:
     return [each for scope in edit.selected for each in edit.controls.closures(scope)]
 
 
+def _overrule(edit: Edit, closures: list[Occurrence], *, named: bool) -> None:
+    """Opens those that a feed announced, unless the command may only have meant to undo an operator's."""
+    meant = named or not edit.lifted
+    for each in (each for each in closures if each.announcement):
+        if meant:
+            edit.lift(each)
+            edit.controls.put(replace(each.closure, skipped=each.until, overruled_by=edit.caller.name))
+        else:
+            edit.warn("a downtime that a feed announced stays; repeat this to overrule it", each.scope)
+
+
 def _chosen(downtimes: list[Occurrence], how: Cancellation) -> list[Occurrence]:
     """The one downtime of each scope that a cancellation names."""
     found = [each for each in downtimes if how.takes(each)]
@@ -240,3 +254,5 @@ def _fill_audit(edit: Edit) -> None:
         detail[lifted.kind.value] = "lifted"
         if lifted.kind is ClosureKind.DOWNTIME:
             detail[next(_described([lifted]))] = "lifted"
+        if lifted.announcement:
+            detail[f"announcement {lifted.announcement}"] = "overruled"

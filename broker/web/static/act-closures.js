@@ -74,7 +74,7 @@ export const downtime = (target) =>
 
 export const cancelDowntimes = (target, one) =>
   change(target, one ? "Cancel one downtime" : "Cancel all downtimes", {
-    about: "A downtime that the configuration gives ends only by an edit.",
+    about: "A downtime that the configuration gives ends only by an edit. One that a feed announces is overruled.",
     fields: reasonField,
     verb: one ? "Lift it" : "Lift them",
     eager: true,

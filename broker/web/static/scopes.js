@@ -42,7 +42,7 @@ const CLOSURES = [
 export const closureTable = (closures, empty) =>
   table(CLOSURES, closures, {
     id: "closures",
-    key: (each) => `${each.scope} ${each.kind} ${each.start} ${each.every}`,
+    key: (each) => `${each.scope} ${each.kind} ${each.start} ${each.every} ${each.who} ${each.reason}`,
     empty,
   });
 
