@@ -17,6 +17,7 @@ from broker.engine.upkeep import UpkeepRunner
 from broker.model.pilots import Ending, Outcome, PilotRef, Place
 from broker.model.records import BatchRecord, Pilot
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
+from broker.model.requests import Request
 from broker.model.text import brief
 from broker.model.work import Work, last_work
 from broker.state.clock import wait_for
@@ -176,11 +177,16 @@ class Runner:
                 with suppress(StoreError):
                     await self._ledger.journal.flush()
 
-    async def send(self, place: Place, count: int, *, probe: bool = False) -> list[Pilot] | str:
-        """Reserve and submit what the planner has just allowed. Returns the pilots, or why there are none."""
+    async def send(
+        self, place: Place, count: int, *, probe: bool = False, lender: Request | None = None
+    ) -> list[Pilot] | str:
+        """Reserve and submit what the planner has just allowed. Returns the pilots, or why there are none.
+
+        A probe may go with the credentials of `lender`, a request that stands at another entry.
+        """
         ledger = self._ledger
         requests = ledger.demand.of(place.entry, place.client)
-        request = next((each for each in requests if each.tag == place.request), None)
+        request = lender or next((each for each in requests if each.tag == place.request), None)
         try:
             batch = self._parts.make_batch(ledger.config, place, count, self._new_batch_id(), request)
         except Exception as error:
