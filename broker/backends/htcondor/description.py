@@ -44,6 +44,11 @@ class HTCondorOptions(Table):
     grid_resource: str | None = Field(None, min_length=1)  # None means a vanilla job.
     submit: dict[str, Scalar] = Field(default_factory=dict)
 
+    @property
+    def behind_ce(self) -> bool:
+        """A CE reports its jobs to grid accounting by itself."""
+        return grid_type_of(self) in ("condor", "arc")
+
 
 def describe(batch: Batch[HTCondorOptions], broker_name: str, log_dir: Path) -> dict[str, str]:
     """The generated submit keys, overridden by the operator's."""
