@@ -15,6 +15,7 @@ from typing import Any
 from broker import parts
 from broker.backends.protocol import BackendError, Batch, Finding, SiteLimit
 from broker.config.effective import NO_LIMITS, Config
+from broker.daemon import pool_tokens
 from broker.model.pilots import Place
 from broker.model.requests import CredentialFile, CredentialKind
 from broker.model.units import format_time
@@ -55,6 +56,7 @@ async def findings(config: Config) -> list[Finding]:
     found += [_file(path) for path in files if path not in secret_paths]
     found += [_credential(*each) for each in secrets]
     found += await tokens.findings(config)
+    found += pool_tokens.findings(config)
     tries = (_backend(config, name, list(batches[name].values()), alike) for name in config.backends)
     found += [finding for own in await asyncio.gather(*tries) for finding in own]
     _remove_own_folders(config.broker.state_dir)

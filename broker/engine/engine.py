@@ -18,6 +18,7 @@ from broker.engine.credentials import CredentialReader, Users, files_of_entries
 from broker.engine.orders import Dispatcher
 from broker.engine.parts import Parts
 from broker.engine.planning import Planner
+from broker.engine.renewal import Renewer
 from broker.engine.runner import Runner, queue_of
 from broker.engine.sources import SourceReader
 from broker.model import scopes
@@ -220,6 +221,7 @@ class Engine:
                 ledger.expire()
 
     def _runner(self, backend: Backend[Any, Any]) -> Runner:
+        self.ledger.renews[backend.name] = backend.renews
         return Runner(backend, self.ledger, self.planner, self._parts, self._rng)
 
     def _reader(self, source: Source[Any]) -> SourceReader:
@@ -234,6 +236,7 @@ class Engine:
         self._spawn(part, part.keep_listing(with_upkeep=not self.shadow))
         if not self.shadow:
             self._spawn(part, part.keep_submitting())
+            self._spawn(part, Renewer(part.backend, self.ledger, self.credentials).keep_renewing())
 
     def _spawn(self, owner: object, work: Coroutine[Any, Any, None]) -> None:
         def report(task: asyncio.Task[None]) -> None:

@@ -12,6 +12,7 @@ from broker.model.limits import LIMITS
 from broker.model.pilots import Place
 from broker.model.requests import Request
 from broker.model.units import format_time
+from broker.policy import pool_tokens
 from broker.policy.snapshot import Snapshot
 
 _CLOSED = {
@@ -37,6 +38,7 @@ class Gates:
             or self._unmet_needs(place, requests)
             or (None if probe else self._staging(place) or self._backoff(place, health))
             or self._credential(place, requests)
+            or (None if probe else self._short_token(place, health))
             or self._unknown_cores(place)
         )
 
@@ -48,6 +50,9 @@ class Gates:
             for closure in (each for at in self._config.scopes_of(place) for each in closures.get(at, ())):
                 if closure.drain_ahead and closure.start - walltime > now:
                     soonest = min(soonest, closure.start - walltime)
+        if token := self._snapshot.fixed_tokens.get(place):
+            settings, interval = self._config.upkeep_of(place.entry), self._config.broker.interval
+            soonest = min(soonest, pool_tokens.next_change(token, health, settings, now, interval))
         return soonest
 
     def to_releases(self, place: Place, probe: bool = False) -> Reason | None:
@@ -140,6 +145,11 @@ class Gates:
             if text := needs.refusal(entry, entry.sub_entries[place.sub_entry], place.client, brought):
                 return Reason("credential", scopes.entry_client(place.entry, place.client), text)
         return None
+
+    def _short_token(self, place: Place, health: Health) -> Reason | None:
+        token, settings = self._snapshot.fixed_tokens.get(place), self._config.upkeep_of(place.entry)
+        text = token and pool_tokens.shortage(token, health, settings, self._snapshot.now)
+        return Reason("credential", scopes.entry_client(place.entry, place.client), text) if text else None
 
     def _credential(self, place: Place, requests: Sequence[Request]) -> Reason | None:
         if not self._snapshot.credential_problems:

@@ -12,6 +12,7 @@ from broker.model.pilots import Counts, Place, State
 from broker.model.records import Spend
 from broker.model.requests import CredentialFile, Request
 from broker.model.scopes import Scope
+from broker.policy.pool_tokens import FixedToken
 from broker.policy.quota import Quota
 
 ExcessSince = Mapping[tuple[str, str | None], float]  # By client and `Request.tag`; monotonic.
@@ -94,6 +95,7 @@ class Snapshot:
     avoided: Mapping[Place, float]  # A pool's back ends that have refused, and until when they come last.
     billing: Mapping[str, Decimal]  # By `spending.billing_key`.
     credential_problems: Mapping[CredentialFile, str]
+    fixed_tokens: Mapping[Place, FixedToken]
     database_error: str | None
     staging_faults: Mapping[Place, str]  # Why its pilots' files cannot be made ready on this machine.
 

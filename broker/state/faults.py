@@ -9,7 +9,7 @@ from broker.model.text import brief
 
 log = structlog.get_logger()
 
-Code = Literal["staging", "issuer", "feed", "export"]
+Code = Literal["staging", "issuer", "renewal", "feed", "export"]
 Level = Literal["error", "warning"]  # An error keeps pilots from being sent.
 
 

@@ -3,13 +3,14 @@
 import random
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from math import inf
 
 import structlog
 
 from broker.config.effective import Config
+from broker.config.fields import Table
 from broker.model import scopes
 from broker.model.health import health_key
 from broker.model.pilots import Ending, Outcome, Place, Seen, State
@@ -61,6 +62,7 @@ class Ledger:
         self.staging = StagingFaults(self.marks, self.faults)
         self.work = WorkLog(self.journal, saved)
         self.trackers: dict[str, Tracker] = {}
+        self.renews: dict[str, Callable[[Table], bool]] = {}  # Each back end's `Backend.renews`.
         # Since the daemon started, by entry and by "submitted", "refused", "started" or an outcome.
         self.event_counts: Counter[tuple[str, str]] = Counter()
         self.latest_ended: deque[Pilot] = deque(maxlen=_ENDED_KEPT)  # The newest first, for sources.

@@ -5,10 +5,11 @@ from collections.abc import Collection, Iterable
 from broker.model import scopes
 from broker.model.controls import Occurrence
 from broker.model.health import HealthKey
-from broker.model.pilots import State
+from broker.model.pilots import Place, State
 from broker.model.records import Pilot
 from broker.model.scopes import Scope
 from broker.policy import backoff, upkeep
+from broker.policy.pool_tokens import FixedToken
 from broker.policy.quota import Quota
 from broker.policy.snapshot import (
     BackendState,
@@ -22,6 +23,7 @@ from broker.policy.snapshot import (
 from broker.policy.spending import spent_before_hold
 from broker.state.controls import Controls
 from broker.state.ledger import Ledger
+from broker.state.pool_tokens import fixed_tokens
 from broker.state.quotas import Quotas
 
 
@@ -38,6 +40,7 @@ class SnapshotBuilder:
         self._scopes: set[Scope] = set()
         self._quotas: dict[Scope, list[Quota]] = {}
         self._closures: dict[Scope, list[Occurrence]] = {}
+        self._fixed_tokens: dict[Place, FixedToken] = {}
 
     def add(self, name: str, excess_since: ExcessSince) -> EntryState:
         """The whole entry, with the pilots that upkeep has to review."""
@@ -79,6 +82,7 @@ class SnapshotBuilder:
             ledger.health.avoided(self._now),
             ledger.budgets.billing(),
             dict(ledger.credentials.problems),
+            self._fixed_tokens,
             ledger.journal.error,
             ledger.staging.reasons,
         )
@@ -87,6 +91,8 @@ class SnapshotBuilder:
         entry, pilots = self._config.entries.get(name), self._ledger.pilots
         subs = entry.sub_entries if entry else {}
         states = [self._client(name, client, subs, for_jobs) for client in clients]
+        for state in states:
+            self._fixed_tokens.update(fixed_tokens(self._ledger, name, state))
         within = set(self._ledger.scopes_at(name, clients))
         for scope in within - self._scopes:
             if quotas := self._reader.for_planning(scope):

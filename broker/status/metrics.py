@@ -39,7 +39,10 @@ FAMILIES = {
     "database_up": ("", "0 while the database cannot be written."),
     "source_up": ("source", "0 while a source of demand cannot be read."),
     "source_notices": ("source", "Notices of demand that became no request."),
-    "service_faults": ("code", "Failing issuers, downtime feeds and exports, and faults in staging."),
+    "service_faults": (
+        "code",
+        "Failing issuers, renewals, downtime feeds and exports, and faults in staging.",
+    ),
     "backend_up": ("backend", "1 if the last listing succeeded."),
     "backend_cycles_total": ("backend", "Listings that succeeded."),
     "backend_cycle_seconds": ("backend", "How long the last cycle took."),

@@ -20,6 +20,7 @@ FaultCode = Literal[
     "staging",
     "issuer",
     "credential",
+    "renewal",
     "orders",
     "backoff",
     "held",
@@ -134,7 +135,7 @@ class Finding(Reply):
     """`code` is a decision's, or one of:
 
     no_request, not_served, source, refused, waiting, stalled, held, at_site, leaving, ended, learnt,
-    retiring, orders, staging, issuer.
+    retiring, orders, staging, issuer, renewal.
     """
 
     code: str
