@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field
 from broker.config import tables
 from broker.config.credentials import CredentialsTable
 from broker.config.exports import AccountingSettings, EntryAccounting, GridName
+from broker.config.feeds import DowntimeFeed
 from broker.config.fields import Items, Liftable, Name, Scalar, Table
 from broker.config.glideinwms import Downtime, Factory
 from broker.config.tables import Budget, Limits
@@ -62,6 +63,7 @@ class TemplateTable(SubEntryTable, tables.Upkeep):
     gpu_properties: dict[str, Scalar] = Field(default_factory=dict)
     priority: Annotated[int, Field(ge=-(10**6), le=10**6)] = 0
     budget: Liftable[Budget] = None
+    drain_ahead: bool = False
     sub_entries: dict[Name, Any] = Field(default_factory=dict)
     clients: dict[Name, Any] = Field(default_factory=dict)
 
@@ -87,4 +89,5 @@ class Document(Table):
     groups: dict[Name, Raw] = Field(default_factory=dict)
     demand: Items[Raw] = ()
     downtimes: Items[Downtime] = ()
+    downtime_feeds: Items[DowntimeFeed] = ()
     glideinwms: Factory | None = None

@@ -11,6 +11,7 @@ from broker.config.credentials import Credentials, Grant
 from broker.config.document import Raw
 from broker.config.errors import Problem
 from broker.config.exports import AccountingSettings, EntryAccounting
+from broker.config.feeds import DowntimeFeed
 from broker.config.fields import Scalar, Table
 from broker.config.glideinwms import Factory
 from broker.config.tables import (
@@ -88,6 +89,7 @@ class Entry:
     priority: int = 0  # Pool demand uses the highest first.
     budget: Budget | None = None
     upkeep: Upkeep = field(default_factory=Upkeep)
+    drain_ahead: bool = False  # Of the downtimes that feeds announce.
 
     def allows(self, client: str) -> bool:
         return self.allowed_clients is None or client in self.allowed_clients
@@ -127,6 +129,7 @@ class Config:
     accounting: AccountingSettings = field(default_factory=AccountingSettings)
     glideinwms: Factory | None = None
     downtimes: tuple[Closure, ...] = ()
+    downtime_feeds: tuple[DowntimeFeed, ...] = ()
     upkeep: Upkeep = field(default_factory=Upkeep)  # From `[defaults]`, for pilots of deleted entries.
     # The files that define something, each with the `include` that names it. The main file has "".
     files: Mapping[Path, str] = field(default_factory=dict, compare=False)

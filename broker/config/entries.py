@@ -68,6 +68,10 @@ class EntryBuilder:
         sub_entries = self._sub_entries(name, raw, own, origin)
         if not (table and upkeep and sub_entries):
             return None
+        launches = (launch for sub in sub_entries.values() for launch in sub.launches.values())
+        if table.drain_ahead and any(launch.pilot.walltime is None for launch in launches):
+            text = "needs pilot.walltime: without it, a downtime would close the entry once it is announced"
+            self._validator.report(origin.at("drain_ahead"), text)
         by_client = {
             client: self._validator.or_default(Limits, merged(raw.get("client_limits", {}), layer["limits"]))
             for client, layer in raw.get("clients", {}).items()

@@ -10,6 +10,7 @@ from broker.config.effective import Client, Config, Entry, Group
 from broker.config.entries import EntryBuilder
 from broker.config.errors import Problem, nearest
 from broker.config.exports import AccountingSettings, gaps
+from broker.config.feeds import DowntimeFeed
 from broker.config.files import Files, RawTable, Unsaved
 from broker.config.glideinwms import Downtime, Factory
 from broker.config.layers import LayerChecker, Types, Unavailable
@@ -86,6 +87,11 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
         upkeep=builder.default_upkeep(),
         glideinwms=single(Factory, "glideinwms") if "glideinwms" in files.single else None,
         downtimes=tuple(closure for closure, _ in downtimes),
+        downtime_feeds=tuple(
+            feed
+            for table in files.listed["downtime_feeds"]
+            if (feed := validator.validate(DowntimeFeed, *table))
+        ),
         files=files.filled,
         overlays={file: files.documents[file] for file in files.overlays},
         warnings=tuple(warnings),

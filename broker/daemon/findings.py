@@ -16,6 +16,7 @@ from broker import parts
 from broker.backends.protocol import BackendError, Batch, Finding, SiteLimit
 from broker.config.effective import NO_LIMITS, Config
 from broker.daemon import pool_tokens
+from broker.downtimes.findings import findings as feed_findings
 from broker.model.pilots import Place
 from broker.model.requests import CredentialFile, CredentialKind
 from broker.model.units import format_time
@@ -59,6 +60,7 @@ async def findings(config: Config) -> list[Finding]:
     found += pool_tokens.findings(config)
     tries = (_backend(config, name, list(batches[name].values()), alike) for name in config.backends)
     found += [finding for own in await asyncio.gather(*tries) for finding in own]
+    found += await feed_findings(config)
     _remove_own_folders(config.broker.state_dir)
     return found
 

@@ -22,6 +22,7 @@ from broker.daemon.standby import LeaderElection
 from broker.daemon.state import keep_watching, own_store, scratch_store
 from broker.daemon.systemd import Systemd
 from broker.daemon.tasks import race, running
+from broker.downtimes.service import DowntimeFeeds
 from broker.engine import Broker
 from broker.engine.engine import Engine, ReloadError
 from broker.engine.parts import Parts
@@ -44,7 +45,7 @@ PARTS = Parts(
     read_output=parts.read_output,
     read_ending=parts.read_ending,
     make_sender=CollectorSender,
-    services=(TokenService,),
+    services=(TokenService, DowntimeFeeds),
 )
 _SECONDS_TO_STOP = 4
 

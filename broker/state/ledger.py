@@ -20,6 +20,7 @@ from broker.model.text import brief
 from broker.model.work import Work
 from broker.policy.spending import charge, reservation, spent_before_hold
 from broker.policy.usage import Usage, usage_of
+from broker.state.announcements import Announcements
 from broker.state.batch_sizes import BatchSizes
 from broker.state.budgets import Budgets
 from broker.state.clock import Clock, SteadyClock
@@ -53,6 +54,7 @@ class Ledger:
         self.rates = Rates(config)
         self.budgets = Budgets(config, self.journal, saved)
         self.controls = Controls(self.journal, self.marks, saved, clock.time())
+        self.announcements = Announcements(self.journal, saved)
         self.demand = Demand(config, self.journal, self.marks, saved, self.clock)
         self.health = SiteHealth(config, self.journal, self.marks, self.controls, self.demand, saved, rng)
         self.batch_sizes = BatchSizes(clock)

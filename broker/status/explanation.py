@@ -7,6 +7,7 @@ from dataclasses import replace
 from broker.engine.orders import TAKE_NO_ORDERS
 from broker.engine.upkeep import check_releases
 from broker.model import scopes
+from broker.model.controls import signature
 from broker.model.health import HealthKey
 from broker.model.messages import quoting
 from broker.model.pilots import Outcome, State
@@ -114,6 +115,9 @@ def _closed(entry: EntryPicture) -> Found:
         for closure in entry.engine.ledger.controls.closures(scope):
             reason = closure_reason(closure)
             yield Condition(_obstacle_if(closure.start <= entry.now), reason.code, scope, reason.text)
+        for each in entry.engine.ledger.controls.overruled(scope):
+            text = f"{each.overruled_by} has overruled the downtime of {scope} set {signature(each)}"
+            yield Condition("info", "downtime", scope, text)
 
 
 def _retiring(entry: EntryPicture) -> Found:
