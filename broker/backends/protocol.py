@@ -1,6 +1,7 @@
 """What the engine asks of a back end. A back end only translates: it knows no limit."""
 
 import asyncio
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -48,7 +49,7 @@ class Batch(Generic[OptionsT]):
     # Those of `executable` and `files` that the broker writes. They exist by the time of `submit`.
     generated: Mapping[Path, bytes] = field(default_factory=dict)
     # For HTCondor, where the broker replaces another factory: job attributes that override the usual tags,
-    # and a blocking call before the submission. An OSError from that call refuses the batch.
+    # and a blocking call that the engine makes before the submission. It may raise StagingError.
     tags: Mapping[str, str] = field(default_factory=dict)
     prepare: Callable[[], None] | None = None
     # The daemon's state and every secret, for a back end that can hide them from pilots on this machine.
@@ -118,9 +119,21 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
         """What this back end could not send as written. No I/O."""
         return ["an argument cannot hold a NUL character"] if "\0" in "".join(batch.pilot.arguments) else []
 
+    def local_files(self, batch: Batch[OptionsT]) -> Mapping[Path, int]:
+        """The files of this machine that `submit` needs, each with its mode for `os.access`. No I/O.
+
+        The broker tries them first, so that no site is blamed for one.
+        """
+        return dict.fromkeys((batch.executable, *batch.files), os.R_OK)
+
     def hosts(self, options: OptionsT) -> Sequence[str]:
         """The host names that pilots go through, by which operators select entries."""
         return ()
+
+    @classmethod
+    def audience(cls, options: OptionsT) -> str | None:
+        """The `aud` that the gateway expects in a token. With None, `credentials.oauth` gives no token."""
+        return None
 
     def account(self, options: OptionsT) -> str | None:
         """The account that these pilots run under, whoever their client is. Equal texts mean one account.

@@ -1,6 +1,7 @@
 """The HTCondor back end. Every call to the schedd goes through a worker process."""
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from pydantic import Field
 
 from broker.backends.htcondor import description, gridmanager
+from broker.backends.htcondor.audience import audience_of
 from broker.backends.htcondor.description import HTCondorOptions
 from broker.backends.htcondor.worker import Worker
 from broker.backends.output import add_error_lines, log_files, read_logs, read_outputs
@@ -47,8 +49,15 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
     def problems(self, batch: Batch[HTCondorOptions]) -> Sequence[str]:
         return tuple(description.problems(batch, self.broker_name, self.log_dir(batch.id)))
 
+    def local_files(self, batch: Batch[HTCondorOptions]) -> Mapping[Path, int]:
+        return dict.fromkeys(description.local_files(batch), os.R_OK)
+
     def hosts(self, options: HTCondorOptions) -> Sequence[str]:
         return description.hosts(options)
+
+    @classmethod
+    def audience(cls, options: HTCondorOptions) -> str | None:
+        return audience_of(options)
 
     def account(self, options: HTCondorOptions) -> str | None:
         return description.account(options)

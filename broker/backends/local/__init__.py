@@ -69,6 +69,9 @@ class LocalBackend(Backend[LocalSettings, Table]):
     def renews(self, options: Table) -> bool:
         return True
 
+    def local_files(self, batch: Batch[Table]) -> Mapping[Path, int]:
+        return {**super().local_files(batch), batch.executable: os.X_OK}
+
     def render(self, batch: Batch[Table]) -> Mapping[str, object]:
         return {"command": _command(batch)}
 

@@ -132,6 +132,15 @@ def record_ending(folder: Path, batch: str, job_id: str, outcome: str, **details
     shutil.rmtree(folder / batch / job_id, ignore_errors=True)
 
 
+def _reap(child: subprocess.Popen[bytes]) -> tuple[int | None, float | None]:
+    """The status and the cpu time of a child that has ended."""
+    pid, status, usage = os.wait4(child.pid, os.WNOHANG)
+    if not pid:
+        return None, None
+    child.returncode = os.waitstatus_to_exitcode(status)
+    return child.returncode, usage.ru_utime + usage.ru_stime
+
+
 class Supervisor:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -187,7 +196,7 @@ class Supervisor:
     def _collect(self, queue: Queue, job_id: str) -> bool:
         """If the pilot has ended, record its outcome and return True."""
         run, child = queue.running[job_id], self.children.get(job_id)
-        status = child.poll() if child else None
+        status, cpu_time = _reap(child) if child else (None, None)
         if status is None and (child or is_alive(run["process"])):
             return False
         if child:
@@ -201,7 +210,8 @@ class Supervisor:
         else:
             outcome = {None: "unknown", 0: "completed"}.get(status, "failed")
         exit_code = 128 - status if status and status < 0 else status
-        record_ending(self.folder, run["batch"], job_id, outcome, started=run["started"], exit_code=exit_code)
+        details = {"started": run["started"], "exit_code": exit_code, "cpu_time": cpu_time}
+        record_ending(self.folder, run["batch"], job_id, outcome, **details)
         del queue.running[job_id]
         return True
 
