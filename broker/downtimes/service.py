@@ -34,6 +34,8 @@ class _Attempt:
 
 
 class DowntimeFeeds(Service):
+    on_standby = False  # The leader stores the downtimes, so the feeds need no second reader.
+
     def __init__(self, ledger: Ledger, shadow: bool) -> None:
         super().__init__(ledger, shadow)
         self._latest: dict[DowntimeFeed, _Attempt] = {}
