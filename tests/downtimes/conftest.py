@@ -1,0 +1,11 @@
+from contextlib import closing
+
+import pytest
+
+from tests.downtimes.feed import Server
+
+
+@pytest.fixture
+def server():
+    with closing(Server()) as server:
+        yield server
