@@ -204,8 +204,8 @@ class Engine:
 
     async def _prepare(self, config: Config, files: Users) -> None:
         """What the first plan with a configuration must know. A service may write some of the files."""
-        if not self.standby:  # It is made anew each interval, and shows what the leader has stored.
-            await asyncio.gather(*(service.prepare(config) for service in self._services))
+        services = [each for each in self._services if each.on_standby or not self.standby]
+        await asyncio.gather(*(service.prepare(config) for service in services))
         await self.credentials.read(files)
 
     async def _keep_expiring(self) -> None:

@@ -24,6 +24,8 @@ class Service(ABC):
     It reports what fails outside to `ledger.faults`. With `shadow` it only reads.
     """
 
+    on_standby = True  # Whether a standby prepares it too. A standby's engine is made anew each interval.
+
     def __init__(self, ledger: Ledger, shadow: bool) -> None:
         self.ledger = ledger
         self.shadow = shadow
