@@ -7,9 +7,10 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from broker.config.fields import FilePath, Period, Table, Url, must_match
+from broker.config.tables import ExportSettings
 
 if TYPE_CHECKING:
-    from broker.config.effective import Entry
+    from broker.config.effective import Config, Entry
 
 
 def _is_not_null(name: str) -> str:
@@ -66,6 +67,14 @@ class AccountingSettings(Table):
     @property
     def destinations(self) -> list[ApelSettings | AuditorSettings]:
         return [each for each in (self.apel, self.auditor) if each]
+
+
+DestinationSettings = ApelSettings | AuditorSettings | ExportSettings
+
+
+def destinations(config: "Config") -> list[DestinationSettings]:
+    """Those of grid accounting, and `[export]`."""
+    return [*config.accounting.destinations, *filter(None, [config.export])]
 
 
 class EntryAccounting(Table):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import structlog
 
+from broker.config.exports import destinations
 from broker.engine.engine import Engine
 from broker.store.database import StoreError
 from broker.store.retention import Expiry, unknown_batches
@@ -36,7 +37,7 @@ async def keep_pruning(engine: Engine) -> None:
 async def prune(engine: Engine) -> None:
     config, ledger, now = engine.config, engine.ledger, engine.ledger.clock.proven()
     store, logs = ledger.journal.store, config.broker.state_dir / "logs"
-    expiry = Expiry(now, config.broker.retention, config.export.destination if config.export else None)
+    expiry = Expiry(now, config.broker.retention, [each.destination for each in destinations(config)])
     ledger.prune(expiry.cutoff)
     await ledger.journal.flush()
 

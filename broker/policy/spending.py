@@ -38,11 +38,24 @@ def terms_of(config: Config, learned: Mapping[str, Decimal], place: Place, pilot
     tier = tier_of(pricing, account)
     cluster = (sub_entry and sub_entry.cluster) or place.backend
     billing = known_billing(learned, place, pilot)
-    return Terms(
+    terms = Terms(
         *(pilot.cpus, pilot.gpus, pilot.memory, pilot.disk, pilot.walltime, pilot.whole_node),
         Decimal(pilot.cpus) if billing is None else billing,
         *(account, tier, cluster, price_of(pricing, tier, cluster), pricing.currency),
     )
+    return with_site(terms, config, place)
+
+
+def with_site(terms: Terms, config: Config, place: Place) -> Terms:
+    """Adds what the file says for grid accounting."""
+    sub_entry = config.sub_entry(place)
+    own = sub_entry.accounting if sub_entry else None
+    if own and not own.enabled:
+        return terms._replace(site="")
+    if own and own.site and own.hepscore23:
+        vo = config.client(place.client).vo or place.client
+        return terms._replace(site=own.site, hepscore23=own.hepscore23, vo=vo)
+    return terms
 
 
 def budget_costs(config: Config, learned: Mapping[str, Decimal], place: Place) -> dict[str, Amount | None]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Table, delete, exists, select, true
+from sqlalchemy import ColumnElement, Connection, Table, and_, delete, exists, select
 
 from broker.model.limits import LONGEST_WINDOW
 from broker.store import history
@@ -15,10 +15,10 @@ class Expiry:
 
     TABLES = (pilots, batches, audit)
 
-    def __init__(self, now: float, retention: float, export_destination: str | None) -> None:
+    def __init__(self, now: float, retention: float, destinations: Sequence[str]) -> None:
         self.cutoff = now - retention
         self._rates_cutoff = now - LONGEST_WINDOW
-        self._destination = export_destination
+        self._destinations = destinations
 
     def find(self, connection: Connection, table: Table, most: int) -> Sequence[Any]:
         """The ids of expired rows. The search can be slow, so it is not part of the write transaction."""
@@ -39,8 +39,8 @@ class Expiry:
 
     def _expired(self, connection: Connection, table: Table) -> ColumnElement[bool]:
         if table is pilots:
-            sent = history.exported(connection, self._destination) if self._destination else true()
-            return (pilots.c.ended < self.cutoff) & pilots.c.provisional.is_(None) & sent
+            sent = (history.exported(connection, each) for each in self._destinations)
+            return and_(pilots.c.ended < self.cutoff, pilots.c.provisional.is_(None), *sent)
         if table is batches:
             empty = ~exists().where(pilots.c.batch == batches.c.id)
             return (batches.c.created < self.cutoff) & (batches.c.landed < self._rates_cutoff) & empty

@@ -56,3 +56,12 @@ async def record(store, pilots):
     }
     batches.pop("", None)
     await store.commit(Changes(batches=batches, pilots={each.id: each for each in pilots}))
+
+
+def accounted(number, *arguments, **keys):
+    """A pilot of an entry that has a site."""
+    keys = {
+        "terms": TERMS._replace(site="EXAMPLE", hepscore23=12.5, vo="astro.org"),
+        "cpu_time": 7000.4,
+    } | keys
+    return pilot(number, *arguments, **keys)

@@ -8,8 +8,8 @@ from sqlalchemy import select
 
 from broker import parts
 from broker.accounting.export import exporter
+from broker.accounting.export.destination import ExportError
 from broker.accounting.export.exporter import Exporter
-from broker.accounting.export.server import ExportError
 from broker.config.errors import ConfigError
 from broker.config.tables import ExportSettings
 from broker.model.pilots import Outcome

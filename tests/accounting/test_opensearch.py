@@ -91,7 +91,7 @@ def test_every_pilot_appears_once_though_server_and_daemon_are_killed_in_mid_exp
     daemon.start()
     eventually(lambda: cursor()[0] > 0, pause=0.02)
     opensearch.kill()
-    eventually(lambda: "export failed" in daemon.log)
+    eventually(lambda: "export fails" in daemon.log)
     reached = cursor()[0]
     opensearch.start()
     eventually(lambda: cursor()[0] > reached, pause=0.02)

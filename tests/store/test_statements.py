@@ -72,7 +72,7 @@ async def test_lives_are_read_from_a_later_time_if_too_many_have_ended(filled, e
 
 async def test_old_rows_go_only_once_they_are_exported(filled):
     def prune(connection):
-        expiry = Expiry(10**6, 1, "there")
+        expiry = Expiry(10**6, 1, ["there"])
         return [list(expiry.delete(connection, t, expiry.find(connection, t, 10))) for t in Expiry.TABLES]
 
     assert await filled.write(prune) == [[], [], [1]]

@@ -1,1 +1,1 @@
-"""Sends ended pilots to OpenSearch or Elasticsearch."""
+"""Sends ended pilots to APEL, AUDITOR and OpenSearch."""

@@ -1,16 +1,18 @@
-"""Exports from the database, not from the engine, so that a slow server cannot delay a submission."""
+"""Exports from the database, not from the engine, so that a slow destination cannot delay a submission."""
 
 import asyncio
 import time
-from collections.abc import Callable
 from functools import partial
 
 import structlog
 
-from broker.accounting.export import server
-from broker.config.effective import Config
-from broker.config.tables import ExportSettings
+from broker.accounting.export.apel import Apel
+from broker.accounting.export.auditor import Auditor
+from broker.accounting.export.destination import Destination, ExportError
+from broker.accounting.export.opensearch import OpenSearch
+from broker.config.exports import ApelSettings, AuditorSettings, DestinationSettings
 from broker.model.records import Pilot
+from broker.state.faults import Faults
 from broker.store import history
 from broker.store.database import StoreError
 from broker.store.store import Store
@@ -18,59 +20,55 @@ from broker.store.store import Store
 log = structlog.get_logger()
 
 BULK = 500
-# With this many refused pilots the index is at fault, so the export waits until they are accepted.
+# With this many refused pilots the destination is at fault, so the export waits until they are accepted.
 MOST_REFUSED = 1000
 LONGEST_PAUSE = 300.0
 
 
-async def export(store: Store, config: Callable[[], Config]) -> None:
-    """Until cancelled. A reload that changes `[export]` ends even a call that hangs."""
-    while True:
-        settings, broker = config().export, config().broker.name
-        async with asyncio.TaskGroup() as group:
-            task = group.create_task(Exporter(store, settings, broker).run()) if settings else None
-            while config().export == settings:
-                await asyncio.sleep(1)
-            if task:
-                task.cancel()
+def make_destination(settings: DestinationSettings, broker: str) -> Destination:
+    if isinstance(settings, ApelSettings):
+        return Apel(settings, broker)
+    if isinstance(settings, AuditorSettings):
+        return Auditor(settings, broker)
+    return OpenSearch(settings, broker)
 
 
 class Exporter:
-    """The cursor moves only after the server has answered for each pilot before it."""
+    """Serves one destination. Its cursor moves only after that has answered for each pilot before it."""
 
-    def __init__(self, store: Store, settings: ExportSettings, broker: str) -> None:
+    def __init__(self, store: Store, settings: DestinationSettings, broker: str) -> None:
         self._store = store
         self._settings = settings
-        self._broker = broker
-        self._has_template = False
+        self._destination = make_destination(settings, broker)
+        self.subject = self._destination.subject
+        self._is_open = False
+        self._refusal = ""  # The latest.
         self._retry_pause = 0.0
         self._retry_at = 0.0
 
-    async def run(self) -> None:
-        failures, logged = 0, ""
+    async def run(self, faults: Faults) -> None:
+        """Until cancelled."""
+        failures = 0
         while True:
             try:
-                await self.catch_up()
+                refused, failures = await self.catch_up(), 0
+                fault = refused and f"{refused} of the pilots are refused, and kept; {self._refusal}"
             except Exception as error:  # Nothing may end the export while the daemon runs.
-                # The server may come back empty, so it is given the template again.
-                failures, self._has_template = failures + 1, False
-                if str(error) != logged:
-                    expected = isinstance(error, server.ExportError | StoreError)
-                    text = "export failed; it will be tried again"
-                    log.warning(text, error=str(error), exc_info=not expected)
-                logged = str(error)
+                if not failures and not isinstance(error, ExportError | StoreError):
+                    log.exception("export failed unexpectedly", subject=self.subject)
+                fault, failures, self._is_open = str(error) or repr(error), failures + 1, False
+            if fault:
+                faults.report("export", self.subject, fault)
             else:
-                if failures:
-                    log.info("export works again")
-                failures, logged = 0, ""
+                faults.clear("export", self.subject)
             await asyncio.sleep(self._settings.interval * 2 ** min(failures, 3))
 
-    async def catch_up(self) -> None:
-        """Send all that is due. Raises ExportError or StoreError."""
+    async def catch_up(self) -> int:
+        """Send all that is due, and return how many are refused. Raises ExportError or StoreError."""
         cursor = await self._store.read(partial(history.read_cursor, destination=self._settings.destination))
-        if not self._has_template:
-            await server.install_template(self._settings)
-            self._has_template = True
+        if not self._is_open:
+            await self._destination.open()
+            self._is_open = True
         if cursor.refused and time.monotonic() >= self._retry_at:
             pilots = await self._store.read(partial(history.ended_among, ids=cursor.refused))
             cursor = await self._send(pilots, cursor._replace(refused=()))
@@ -82,15 +80,14 @@ class Exporter:
             if not pilots:
                 break
             cursor = await self._send(pilots, moved)
+        return len(cursor.refused)
 
     async def _send(self, pilots: list[Pilot], cursor: history.Cursor) -> history.Cursor:
-        refused = await server.send(self._settings, self._broker, pilots) if pilots else {}
+        refused = await self._destination.send(pilots) if pilots else {}
         earlier = set(cursor.refused) - {pilot.id for pilot in pilots}
         cursor = cursor._replace(refused=tuple(sorted(earlier | refused.keys())))
         destination = self._settings.destination
         await self._store.write(partial(history.write_cursor, destination=destination, cursor=cursor))
         if refused:
-            pilot, reason = next(iter(refused.items()))
-            text = "export refused pilots; they will be sent again"
-            log.warning(text, count=len(refused), pilot=pilot, reason=reason)
+            self._refusal = "pilot {}: {}".format(*min(refused.items()))
         return cursor
