@@ -8,9 +8,10 @@ from pathlib import Path
 from broker.config.credentials import Credentials, CredentialsTable, Grant, OAuthClient
 from broker.config.document import LaunchTable, Raw
 from broker.config.effective import ANY_CLIENT, Launch
+from broker.config.fields import FilePath, Table
 from broker.config.merging import merged, only
 from broker.config.tables import PilotSettings
-from broker.config.validation import Origin, Validator, frozen
+from broker.config.validation import Errors, Origin, TableT, Validator, frozen
 from broker.model.units import MB
 
 MEMORY_PER_CPU = 2048 * MB  # For a pilot that states none.
@@ -29,6 +30,10 @@ def _with_memory(pilot: PilotSettings) -> PilotSettings:
     return pilot
 
 
+class _SecretFile(Table):
+    client_secret_file: FilePath
+
+
 class Launches:
     """Thousands of sub-entries have a handful of different launches, so each is made once."""
 
@@ -38,6 +43,9 @@ class Launches:
         self._validator = validator
         self._tables: dict[Hashable, dict[str, Launch]] = {}
         self._shared: dict[tuple[int, Credentials, Grant | None], Launch] = {}
+        self.secret_files: set[Path] = set()  # Of OAuth clients, also of those that no pilot uses.
+        for raw in self._clients.values():
+            self._note_secret_file(raw)
 
     def at(self, entry: Raw, sub_entry: Raw, names: dict[str, str], origin: Origin) -> dict[str, Launch]:
         """By client. `sub_entry` is merged with its entry; `names` fill placeholders such as {entry}."""
@@ -70,25 +78,36 @@ class Launches:
         return self._share(Launch(launch.pilot, credentials, grant))
 
     def _make(self, layers: Mapping[str, Raw], origin: Origin) -> dict[str, Launch]:
-        validator, shared_pilot = self._validator, layers[ANY_CLIENT].get("pilot")
-        launches, shared_errors = {}, []
-        for client, raw in layers.items():
-            table = raw.get("pilot", {})
-            pilot = validator.try_validate(PilotSettings, table)
-            written = raw.get("credentials", {})
-            schema = CredentialsTable if "oauth" in written else Credentials
-            credentials = validator.validate(schema, written, origin.at("credentials"))
-            if not isinstance(pilot, list):
-                if credentials and pilot.payload:
-                    launches[client] = self._share(Launch(_with_memory(pilot), credentials))
-            elif table == shared_pilot:
-                shared_errors = pilot
+        validator, shared = self._validator, layers[ANY_CLIENT]
+        launches, shared_errors = {}, dict[tuple[type[Table], str], Errors]()
+
+        def validated(schema: type[TableT], key: str, client: str) -> TableT | None:
+            table = layers[client].get(key, {})
+            result = validator.try_validate(schema, table)
+            if not isinstance(result, list):
+                return result
+            if table == shared.get(key):
+                shared_errors[schema, key] = result
             else:
-                validator.report_errors(pilot, PilotSettings, table, origin.at("clients", client, "pilot"))
-        # The shared table may leave required keys to the clients.
-        if not launches or any(error["type"] != "missing" for error in shared_errors):
-            validator.report_errors(shared_errors, PilotSettings, shared_pilot, origin.at("pilot"))
+                validator.report_errors(result, schema, table, origin.at("clients", client, key))
+            return None
+
+        for client, raw in layers.items():
+            self._note_secret_file(raw)
+            pilot = validated(PilotSettings, "pilot", client)
+            schema = CredentialsTable if "oauth" in raw.get("credentials", {}) else Credentials
+            if (credentials := validated(schema, "credentials", client)) and pilot and pilot.payload:
+                launches[client] = self._share(Launch(_with_memory(pilot), credentials))
+        # A shared table may leave required keys to the clients.
+        for (shared_schema, key), errors in shared_errors.items():
+            if not launches or any(error["type"] != "missing" for error in errors):
+                validator.report_errors(errors, shared_schema, shared[key], origin.at(key))
         return launches
+
+    def _note_secret_file(self, raw: Raw) -> None:
+        named = only(raw.get("credentials", {}).get("oauth", {}), "client_secret_file")
+        if isinstance(table := self._validator.try_validate(_SecretFile, named), _SecretFile):
+            self.secret_files.add(table.client_secret_file)
 
     def _share(self, launch: Launch) -> Launch:
         return self._shared.setdefault((id(launch.pilot), launch.credentials, launch.oauth), launch)

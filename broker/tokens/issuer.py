@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, quote_plus, urlsplit
 
 from oauthlib.oauth2 import BackendApplicationClient, MissingTokenError, OAuth2Error
 from oauthlib.oauth2.rfc6749.parameters import parse_token_response
@@ -80,7 +80,7 @@ class Issuer:
             raise TokenError(f"it answers {path} with HTTP {reply.status}")
         try:
             document = json.loads(reply.body)
-            named, url = normal_issuer(document["issuer"]), urlsplit(document["token_endpoint"])
+            named, url = normal_issuer(str(document["issuer"])), urlsplit(str(document["token_endpoint"]))
             methods = list(document.get("token_endpoint_auth_methods_supported") or ())
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise TokenError(f"its {path} does not name an issuer and a token_endpoint") from None
@@ -109,7 +109,7 @@ class Issuer:
         reply = await call(
             "POST", endpoint.url, timeout=TIMEOUT, limit=_LONGEST_REPLY, headers=headers, data=form
         )
-        secrets = secret, quote(secret, safe=""), basic
+        secrets = secret, quote(secret, safe=""), quote_plus(secret), basic
         return _checked(_granted(reply, client_id, secrets), client_id, audience, secrets, now)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import inf
 from pathlib import Path
@@ -75,6 +75,10 @@ class Renewer:
             if token.failure:
                 token.due = -inf
 
+    def failure_of(self, token: TokenFile) -> str | None:
+        """A token that is overdue has the failure that keeps it from being asked for."""
+        return (self.failure if token.due <= self._clock.monotonic() else None) or token.failure
+
     async def run(self) -> None:
         while True:
             now, wanted = self._clock.monotonic(), [each for each in self.tokens if each.wanted]
@@ -85,27 +89,31 @@ class Renewer:
             if start > now:
                 await wait_for(self.wake, min(start - now, _LONGEST_PAUSE))
             else:
-                await self._renew_all([each for each in wanted if each.due <= now])
+                await self._round([each for each in wanted if each.due <= now])
 
-    async def _renew_all(self, due: list[TokenFile]) -> None:
-        """One request goes first, so that an issuer that is down or refuses the client gets no more."""
-        before = self.failure
-        first, *others = sorted(due, key=lambda each: (each.failures, each.expires))
-        waiting = iter(others)
+    async def _round(self, due: list[TokenFile]) -> None:
+        failed = [each for each in self.tokens if each.wanted and each.failure]
         try:
-            await self._renew(first)
-            async with asyncio.TaskGroup() as workers:
-                for _ in others[:_AT_ONCE]:
-                    workers.create_task(self._work(waiting))
+            await self._renew_all(due)
+            # What has been mended for one gateway has probably been mended for the others.
+            if not all(each.failure for each in failed) and (others := set(failed).difference(due)):
+                await self._renew_all(others)
         finally:
-            for token in due:
+            for token in (*due, *failed):
                 token.withheld = False
+        self._failures = self._failures + 1 if self.failure else 0
         if self.failure:
-            self._failures += 1
-            self._paused_until = self._clock.monotonic() + _pause(self._failures, first.lifetime)
-        else:
-            self._failures = 0
-        self._round_ended(due if self.failure == before else self.tokens)
+            lifetime = min(each.lifetime for each in (*due, *self.tokens))
+            self._paused_until = self._clock.monotonic() + _pause(self._failures, lifetime)
+        self._round_ended([*due, *failed])
+
+    async def _renew_all(self, tokens: Iterable[TokenFile]) -> None:
+        """One request goes first, so that an issuer that is down or refuses the client gets no more."""
+        waiting = iter(sorted(tokens, key=lambda each: (each.failures, each.expires)))
+        await self._renew(next(waiting))
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(_AT_ONCE):
+                workers.create_task(self._work(waiting))
 
     async def _work(self, waiting: Iterator[TokenFile]) -> None:
         while not self.failure and (token := next(waiting, None)):

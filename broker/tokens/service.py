@@ -172,8 +172,7 @@ class TokenService(Service):
         if self.shadow:
             is_valid = token.expires > self.ledger.clock.monotonic()
             return token.record.failure or (None if is_valid else self._unreadable.get(client))
-        renewer = self._renewers.get(client)
-        return (renewer.failure if renewer else None) or token.failure
+        return self._renewers[client].failure_of(token)
 
     def _is_awaited(self, token: TokenFile) -> bool:
         has_problem = (token.path, "scitoken") in self.ledger.credentials.problems
@@ -186,7 +185,7 @@ class TokenService(Service):
 
     def _publish(self, tokens: Iterable[TokenFile]) -> None:
         now, wall = self.ledger.clock.monotonic(), self.ledger.clock.time()
-        for token in (each for each in tokens if each.path in self._tokens and not each.withheld):
+        for token in (each for each in tokens if self._tokens.get(each.path) is each and not each.withheld):
             failure = self._failure(token)
             self._store(token, replace(token.record, failure=failure) if not self.shadow else token.record)
             why = f"there is no valid token from {token.record.grant.client.issuer}"

@@ -107,7 +107,7 @@ def test_two_clients_with_one_oauth_client_share_an_account_at_the_ce(load):
             [clients.b]\n{glidein.format("b")}\ncredentials.oauth = {second}"""
 
     assert load(text(OAUTH.replace('"id"', '"b"'))).clients.keys() == {"a", "b"}
-    with pytest.raises(ConfigError, match="one account .that of the tokens of id from https://iam"):
+    with pytest.raises(ConfigError, match=r"one account \(that of the tokens of id from https://iam"):
         load(text(OAUTH.replace('"secret"', '"copy"')))
 
 

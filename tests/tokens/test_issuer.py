@@ -123,7 +123,7 @@ async def test_a_secret_that_the_issuer_repeats_is_not_quoted(fake, secret_file,
         ({"token_endpoint": "http://a:b@127.0.0.1:1/token"}, "is no plain https address"),
         ({"token_endpoint": None}, "token_endpoint"),
         ({"token_endpoint": "http://[x"}, "does not name an issuer and a token_endpoint"),
-        ({"issuer": 5}, "does not name an issuer and a token_endpoint"),
+        ({"issuer": None}, "names another issuer"),
     ],
 )
 async def test_the_secret_is_not_sent_after_a_doubtful_discovery(fake, secret_file, discovery, text):

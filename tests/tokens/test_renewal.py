@@ -183,7 +183,9 @@ async def test_a_new_secret_needs_no_reload(rig):
         pytest.param(entry(gateways="a", more="enabled = false"), "e", [], id="disabled"),
         pytest.param("", "e", [], id="removed"),
         pytest.param(entry(gateways="a").replace("arc a.", "arc n."), "e", ["n"], id="another gateway"),
-        pytest.param(entry("f", "n", more='former_names = ["e"]'), "f", ["n"], id="renamed"),
+        pytest.param(
+            entry("f", "a", more='former_names = ["e"]').replace("arc a.", "arc n."), "f", ["n"], id="renamed"
+        ),
     ],
 )
 @simulated
