@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from broker import parts
+from broker.accounting.export.service import findings as export_findings
 from broker.backends.protocol import BackendError, Batch, Finding, SiteLimit
 from broker.config.effective import NO_LIMITS, Config
 from broker.daemon import pool_tokens
@@ -61,6 +62,7 @@ async def findings(config: Config) -> list[Finding]:
     tries = (_backend(config, name, list(batches[name].values()), alike) for name in config.backends)
     found += [finding for own in await asyncio.gather(*tries) for finding in own]
     found += await feed_findings(config)
+    found += await export_findings(config)
     _remove_own_folders(config.broker.state_dir)
     return found
 

@@ -12,7 +12,7 @@ from typing import Any
 import structlog
 
 from broker import parts
-from broker.accounting.export.exporter import export
+from broker.accounting.export.service import Exports
 from broker.config.describe import changes, lost_files
 from broker.config.effective import Config
 from broker.config.errors import ConfigError
@@ -45,7 +45,7 @@ PARTS = Parts(
     read_output=parts.read_output,
     read_ending=parts.read_ending,
     make_sender=CollectorSender,
-    services=(TokenService, DowntimeFeeds),
+    services=(TokenService, DowntimeFeeds, Exports),
 )
 _SECONDS_TO_STOP = 4
 
@@ -90,7 +90,7 @@ class Daemon:
         engine = self.engine
         work = [keep_sampling(engine)]
         if not engine.shadow:
-            work += [export(engine.ledger.journal.store, lambda: engine.config), keep_pruning(engine)]
+            work.append(keep_pruning(engine))
         async with running(*work):
             await engine.run()
 
