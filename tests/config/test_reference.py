@@ -11,6 +11,7 @@ from pydantic import Field, TypeAdapter
 
 from broker import parts
 from broker.config import document, tables
+from broker.config.credentials import CredentialsTable
 from broker.config.fields import Table
 from broker.config.glideinwms import Downtime
 from broker.demand.static import StaticSettings
@@ -23,7 +24,7 @@ SECTIONS = {
     "`[backends.X]`": tables.BackendSettings,
     "`[entries.E]`": document.EntryTable,
     "`pilot`": tables.PilotSettings,
-    "`credentials`": tables.Credentials,
+    "`credentials`": CredentialsTable,
     "`limits`": tables.Limits,
     "`[clients.C]`": document.ClientTable,
     "`[groups.G]`": document.GroupTable,
