@@ -131,6 +131,7 @@ class Config:
     downtimes: tuple[Closure, ...] = ()
     downtime_feeds: tuple[DowntimeFeed, ...] = ()
     upkeep: Upkeep = field(default_factory=Upkeep)  # From `[defaults]`, for pilots of deleted entries.
+    secret_files: frozenset[Path] = field(default=frozenset(), compare=False)  # Of OAuth clients.
     # The files that define something, each with the `include` that names it. The main file has "".
     files: Mapping[Path, str] = field(default_factory=dict, compare=False)
     # As they were read, so that an export can restore one that it is written over.

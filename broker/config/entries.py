@@ -38,6 +38,7 @@ class EntryBuilder:
         self._checker = LayerChecker(files, types, validator)
         self._launches = Launches({name: raw for name, raw in clients.items() if raw}, validator, state_dir)
         self._clients = {name: own for name, raw in clients.items() if (own := only(raw or {}, *types))}
+        self.secret_files = self._launches.secret_files
         self._all_clients_known = None not in clients.values()
         self._defaults = self._layer(files.single["defaults"]) if "defaults" in files.single else ({}, set())
         self._templates = {name: self._layer(table) for name, table in files.named["templates"].items()}

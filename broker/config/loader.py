@@ -13,6 +13,7 @@ from broker.config.exports import AccountingSettings, gaps
 from broker.config.feeds import DowntimeFeed
 from broker.config.files import Files, RawTable, Unsaved
 from broker.config.glideinwms import Downtime, Factory
+from broker.config.launches import LAUNCH_KEYS
 from broker.config.layers import LayerChecker, Types, Unavailable
 from broker.config.strays import take_out_strays
 from broker.config.tables import ApiSettings, BrokerSettings, ExportSettings, Pricing
@@ -92,6 +93,7 @@ def load(path: Path, backend_types: Types, source_types: Types, unsaved: Unsaved
             for table in files.listed["downtime_feeds"]
             if (feed := validator.validate(DowntimeFeed, *table))
         ),
+        secret_files=frozenset(builder.secret_files),
         files=files.filled,
         overlays={file: files.documents[file] for file in files.overlays},
         warnings=tuple(warnings),
@@ -127,8 +129,8 @@ def _clients(
     checker, clients, layers = LayerChecker(files, types, validator), {}, dict[str, Raw | None]()
     for name, (raw, origin) in files.named["clients"].items():
         layers[name] = None if checker.faults(ClientTable, raw, origin) else raw
-        # An entry may complete the pilot.
-        own = {key: value for key, value in raw.items() if key != "pilot" and key not in types}
+        # An entry may complete the pilot and the credentials.
+        own = {key: value for key, value in raw.items() if key not in (*LAUNCH_KEYS, *types)}
         if table := validator.validate(ClientTable, own, origin):
             clients[name] = Client(table.limits, table.weight, table.account, table.budget, table.vo)
     return clients, layers
