@@ -9,7 +9,7 @@ import structlog
 from pydantic import ConfigDict, NonNegativeInt, TypeAdapter, ValidationError
 from sqlalchemy import Connection, select
 
-from broker.model.controls import Closure, Override
+from broker.model.controls import Announcement, Closure, Override
 from broker.model.health import Health, HealthKey
 from broker.model.limits import OVERRIDE_KEYS
 from broker.model.orders import Destination
@@ -28,6 +28,7 @@ _TYPE_OF_KIND: dict[str, Any] = {
     "closure": Closure,
     "counter": NonNegativeInt,
     "export": tuple[int, int, list[int]],
+    "feed": list[Announcement],
     "health": Health,
     "history": float,
     "learnt": Learnt,
