@@ -2,13 +2,15 @@
 PYTHON ?= $(shell python3 -c 'import tomllib' 2>/dev/null && echo python3 || echo python3.11)
 BIN := .venv/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
-SCRIPTS = .ci/run testbed/grid $(shell find broker etc -name '*.sh' -not -path '*/payloads/script/*')
+SCRIPTS = .ci/run testbed/grid packaging/build packaging/bundle packaging/pilot-broker packaging/*.sh packaging/deb/p* \
+  $(shell find broker etc -name '*.sh' -not -path '*/payloads/script/*')
 # More than there are cores, since most tests wait for a daemon.
 WORKERS ?= 8
+DIST ?= dist
 # Every start of the broker would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run quick test floors lint format pins
+.PHONY: run quick test floors lint format pins wheel packages
 
 run: .venv/has-broker
 	@printf '%s\n' \
@@ -55,6 +57,12 @@ lint: .venv/has-tools
 format: .venv/has-tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+wheel: .venv/has-tools
+	$(BIN)/python -m hatchling build --directory '$(DIST)'
+
+packages: wheel
+	PATH="$(CURDIR)/$(BIN):$$PATH" packaging/build '$(DIST)'
 
 # The newest versions that pyproject.toml allows.
 pins:

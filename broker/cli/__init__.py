@@ -18,6 +18,7 @@ from broker.cli import (
     pilots,
     report,
     run,
+    service,
     simulate,
     status,
 )
@@ -34,7 +35,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _DAILY = (run, configure, status, advise, controls, pilots, admin, report)
-for module in (*_DAILY, backup, simulate, bench, importer):
+for module in (*_DAILY, backup, simulate, bench, importer, service):
     app.add_typer(module.app)
 
 

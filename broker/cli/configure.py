@@ -1,6 +1,7 @@
 """`check`, `set`, `render` and `init`: the commands that work on the file, with no daemon."""
 
 import json
+import os
 import shlex
 import sys
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ import typer
 
 from broker.cli import common
 from broker.cli.common import DEFAULT_CONFIG, ConfigOption, JsonOption, argument, bad_usage, fail, option, say
+from broker.cli.service import DEPLOY
 from broker.config.errors import ConfigError, Key, dotted, nearest
 
 if TYPE_CHECKING:
@@ -37,7 +39,7 @@ def init(
     ],
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
-    """Write a first configuration, with a harmless pilot beside it. Nothing is overwritten."""
+    """Write a first configuration, with a harmless pilot beside it. No file of yours is overwritten."""
     from importlib import resources
 
     from jinja2 import Template
@@ -48,9 +50,11 @@ def init(
     state_dir = BrokerSettings.model_fields["state_dir"].default if installed else "state"
     template = resources.files("broker.config").joinpath("starter.toml.jinja").read_text(encoding="utf-8")
     text = Template(template, trim_blocks=True).render(type=backend_type, state_dir=state_dir)
+    if installed:
+        os.umask(0o022)  # The service's account reads what root writes here.
     try:
         config.parent.mkdir(parents=True, exist_ok=True)
-        with config.open("x", encoding="utf-8") as file:
+        with config.open("w" if _is_as_packaged(config) else "x", encoding="utf-8") as file:
             file.write(text + "\n")
     except OSError as error:
         fail(f"{error.filename}: {error.strerror}. Name another file with --config.")
@@ -192,6 +196,10 @@ def render(
             say("\n".join(f"{key} = {value}" for key, value in part.items()))
         else:
             say(shlex.join(map(str, part)) if isinstance(part, list | tuple) else str(part))
+
+
+def _is_as_packaged(config: Path) -> bool:
+    return config.is_file() and config.read_bytes() == (DEPLOY / "broker.toml").read_bytes()
 
 
 def _settings_at(draft: "Draft", text: str) -> list["Setting"]:

@@ -72,6 +72,28 @@ def test_the_installed_broker_runs_the_demo(environment, daemons, scratch):
     assert "max_" in answers["why south"].stdout
 
 
+def test_the_installed_broker_writes_its_service_and_a_first_configuration(environment, tmp_path, program):
+    command = environment / "bin" / "pilot-broker"
+    unit = tmp_path / "etc/systemd/system/pilot-broker.service"
+    run(command, "install-service", "--root", tmp_path, cwd="/")
+    assert f'ExecStart="{command}" run\n' in unit.read_text()
+    assert "/opt/" not in unit.read_text()
+    run(program("systemd-analyze"), "verify", "--recursive-errors=no", unit)
+    run(program("systemd-sysusers"), "--root", tmp_path)
+    assert ":/var/lib/pilot-broker:" in (tmp_path / "etc/passwd").read_text()
+    for name in (
+        "drop-ins/local.conf",
+        "drop-ins/setuid.conf",
+        "grafana-dashboard.json",
+        "prometheus-alerts.yml",
+    ):
+        assert (tmp_path / "usr/local/share/pilot-broker" / name).read_text() == (
+            ROOT / "deploy" / name
+        ).read_text()
+    run(command, "init", "slurm", "--config", tmp_path / "broker.toml", cwd="/")
+    assert "[backends.slurm]" in (tmp_path / "broker.toml").read_text()
+
+
 def test_the_plug_in_of_the_manual_installs_and_runs(environment, daemons, scratch):
     package, spool = scratch / "package", scratch / "spool"
     package.mkdir()
