@@ -38,7 +38,7 @@ def shortage(token: FixedToken, health: Health, settings: Upkeep, now: float) ->
     remedy = "renew it earlier" if token.lifetime > needed else "make tokens that live longer"
     return (
         f"{token.path} expires at {format_time(token.expires)}, and this route cannot renew the token of a "
-        f"queued glidein, so it must last {basis} {format_duration(_margin(settings))} (upkeep.stall_after): "
+        f"queued glidein, so it must last {basis} {format_duration(_margin(settings))} (stall_after): "
         f"{remedy}"
     )
 

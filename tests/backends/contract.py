@@ -13,9 +13,21 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from broker.backends import Accepted, Backend, BackendSettings, Batch, Outcome, PilotRef, Place, State, Table
+from broker.backends import (
+    Accepted,
+    Backend,
+    BackendSettings,
+    Batch,
+    Outcome,
+    PilotRef,
+    Place,
+    Renewal,
+    State,
+    Table,
+)
 from broker.config.tables import PilotSettings
 from broker.model.work import last_work
+from tests.backends.tokens import replace_file, token
 from tests.waiting import eventually_async
 
 PLACE = Place("site", "north", "ce1", "astro")
@@ -274,15 +286,34 @@ class Contract:
         self, driver, scratch, monkeypatch
     ):
         monkeypatch.setenv("PGPASSWORD", "hunter2")
-        token = scratch / "pool.token"
-        token.touch(0o600)
-        token.write_text("s3cret\n")
+        secret = scratch / "pool.token"
+        secret.touch(0o600)
+        secret.write_text("s3cret\n")
         script = 'echo "id=$PILOT_JOB_ID."; cat "${PILOT_FILES:-.}/pool.token"; env'
-        batch = driver.batch(script, count=2, files=(token,))
+        batch = driver.batch(script, count=2, files=(secret,))
         assert "s3cret" not in str(driver.backend.render(batch))
         for pilot, logs in (await driver.run(batch)).items():
             assert f"id={pilot.job_id}.\ns3cret\n" in logs.stdout
             assert "hunter2" not in logs.stdout
+
+    async def test_a_queued_pilot_starts_with_its_renewed_token_and_never_with_anothers(
+        self, driver, scratch
+    ):
+        if not driver.backend.renews(driver.site.options):
+            pytest.skip("it does not claim to renew")
+        files = {name: replace_file(scratch / name, token(name, exp=1)) for name in ("astro", "bio")}
+        script = 'cat "${PILOT_FILES:-.}/$1"'
+        batches = [driver.batch(script, 1, [name], files=(files[name],), held=True) for name in files]
+        pilots = [pilot for batch in batches for pilot in await driver.submit(batch)]
+        fresh = token("astro", exp=2000)
+        replace_file(files["astro"], fresh)
+        await driver.backend.renew({batch.id: Renewal([fresh]) for batch in batches})
+        await driver.reach(pilots, State.HELD)
+        await driver.backend.release(pilots)
+        await driver.endings(pilots)
+        renewed, other = [(await driver.backend.logs(pilot)).stdout.encode() for pilot in pilots]
+        assert fresh in renewed
+        assert token("bio", exp=1) in other
 
 
 def _essentials(view):

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from broker.backends import BackendError, Outcome, Refused, State, Table, local
+from broker.backends import BackendError, Outcome, Refused, Renewal, State, Table, local
 from broker.backends.local import LocalBackend, LocalSettings
 from broker.backends.local.supervisor import Queue, identify, is_alive
 from broker.config.tables import Credentials, Glidein
 from tests.backends.contract import Contract, Site
+from tests.backends.tokens import replace_file, token
 from tests.waiting import eventually_async
 
 
@@ -141,6 +142,14 @@ class TestLocal(Contract):
         assert logs.stdout == "own.token\nown.pem\npool.token\n"
         assert (state / "broker.db").read_text() == (scratch / "other.token").read_text() == "s3cret\n"
         assert (scratch / "elsewhere").read_text() == "visible\n"
+
+    async def test_a_running_pilot_sees_a_credential_renewed_that_lies_in_state_dir(self, driver):
+        file, fresh = replace_file(driver.state_dir / "own.token", token(exp=1)), token(exp=2)
+        script = f"echo began; until grep -x {fresh.decode().strip()} $BEARER_TOKEN_FILE; do sleep 0.1; done"
+        [pilot] = await driver.submit(driver.batch(script, credentials=Credentials(scitoken_file=file)))
+        await first_line(driver, pilot)
+        await driver.backend.renew({pilot.batch: Renewal([fresh])})
+        assert (await driver.endings([pilot]))[0].outcome == Outcome.COMPLETED
 
     async def test_without_user_namespaces_pilots_run_and_the_check_says_what_they_see(
         self, driver, monkeypatch

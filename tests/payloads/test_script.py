@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import subprocess
 import threading
+import time
 from functools import partial
 
 import classad2
@@ -13,6 +14,9 @@ from broker.config.tables import PilotSettings
 from broker.demand.pool.ads import offer_ad
 from broker.demand.pool.messages import Offer
 from broker.demand.pool.slot import NEVER, shape_of
+from broker.model.pilots import Ending, Outcome
+from broker.policy.pool_tokens import had_expired_token
+from tests.backends.tokens import token
 from tests.payloads.glideins import batch_of, write_token
 from tests.waiting import eventually
 
@@ -125,6 +129,29 @@ def test_with_a_token_that_the_pool_refuses_it_says_that_it_never_joined(node):
     assert "AUTHENTICATE" in words
 
 
+def test_with_an_expired_token_it_leaves_at_once_and_the_broker_does_not_blame_the_site(node):
+    node.token.write_bytes(token(exp=1_000_000_000, note="?>?>~~"))
+    status, words = node.start(validate=["/nowhere/check.sh"]).ending()
+    assert (status, words) == (19, "its token expired at 2001-09-09T01:46:40Z, before it could join the pool")
+    assert had_expired_token(
+        Ending(Outcome.FAILED, exit_code=status, message=f"glidein: {words}"), time.time()
+    )
+
+
+def test_when_its_token_ends_it_finishes_its_job_starts_no_other_and_leaves(node, user):
+    user.submit(
+        2, script=f"touch {node.folder}/began; until test -e {node.folder}/go; do sleep 1; done; echo ok"
+    )
+    node.start()
+    eventually((node.folder / "began").exists)
+    write_token(node.grid, node.folder, lifetime=1)
+    eventually(lambda: any(slot["GLIDEIN_ToRetire"] < time.time() for slot in user.slots_with_policy()))
+    (node.folder / "go").touch()
+    status, words = node.ending()
+    assert (status, words.partition(" at ")[0]) == (0, "it retired, since its token ends")
+    assert (user.outputs(), node.work().jobs, node.work().failed) == (["ok\n"], 1, 0)
+
+
 def test_it_runs_the_htcondor_of_a_tarball(grid, node, user, scratch):
     tarball = scratch / "condor.tar"
     programs = "sbin/condor_master sbin/condor_startd sbin/condor_starter sbin/condor_procd bin/condor_status"
@@ -135,9 +162,9 @@ def test_it_runs_the_htcondor_of_a_tarball(grid, node, user, scratch):
     assert eventually(user.outputs)[0].endswith("/condor/condor-1.0/sbin/condor_starter\n")
 
 
-def run_here(scratch, token, **keys):
+def run_here(scratch, token_file, **keys):
     """On this machine, which has curl and need not have HTCondor."""
-    batch = batch_of(scratch, {"collector": "127.0.0.1:1", "token_file": token, **keys})
+    batch = batch_of(scratch, {"collector": "127.0.0.1:1", "token_file": token_file, **keys})
     done = subprocess.run(
         ["bash", "-c", batch.generated[batch.executable]], cwd=scratch, capture_output=True, text=True
     )
@@ -146,7 +173,7 @@ def run_here(scratch, token, **keys):
 
 def test_a_tarball_is_downloaded_and_checked(grid, as_pilot, scratch):
     subprocess.run(["tar", "-czf", scratch / "condor.tar.gz", "-T", "/dev/null"], check=True)
-    digest, token = (
+    digest, file = (
         hashlib.sha256((scratch / "condor.tar.gz").read_bytes()).hexdigest(),
         write_token(grid, scratch),
     )
@@ -154,8 +181,8 @@ def test_a_tarball_is_downloaded_and_checked(grid, as_pilot, scratch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}"
-        whole = run_here(scratch, token, tarball=f"{url}/condor.tar.gz", tarball_sha256=digest)
-        missing = run_here(scratch, token, tarball=f"{url}/other.tar.gz", tarball_sha256=digest)
+        whole = run_here(scratch, file, tarball=f"{url}/condor.tar.gz", tarball_sha256=digest)
+        missing = run_here(scratch, file, tarball=f"{url}/other.tar.gz", tarball_sha256=digest)
         server.shutdown()
     assert whole == (13, "glidein: the HTCondor tarball has no sbin/condor_master")
     assert missing[0] == 13
