@@ -25,6 +25,8 @@ SLOW = (
     "tests/bench/",
     "tests/demand/test_pool_over_time.py",
     "tests/engine/test_simulate.py",
+    "tests/packaging/",
+    "test_the_installed_broker_writes_its_service",
     "test_histories_keep_the_promises",
     "test_the_plan_in_force_is_the_full_plan",
     "test_plans_are_as_recorded",
