@@ -194,6 +194,12 @@ def probe(
     api: Api,
     entry: EntryArgument,
     client: Annotated[str, option("--client CLIENT", "Whose pilot to send.")],
+    credentials_from: Annotated[
+        str | None,
+        option(
+            "--credentials-from ENTRY", "Send the tokens that the Frontend has made for this other entry."
+        ),
+    ] = None,
     timeout: Annotated[
         str, option("--timeout DURATION", "Stop following the pilots after this long.")
     ] = "1h",
@@ -201,7 +207,10 @@ def probe(
     """Send one test pilot to each sub-entry, within the limits, and follow each to its end."""
     seconds = seconds_of("--timeout", timeout)
     entry = named("an entry", entry.removeprefix("entries/"))
-    sent = api.call("POST", f"/entries/{entry}/probe", body={"client": client})
+    body = {"client": client}
+    if credentials_from is not None:
+        body["credentials_from"] = named("an entry", credentials_from.removeprefix("entries/"))
+    sent = api.call("POST", f"/entries/{entry}/probe", body=body)
     verdicts: Json = {}
     for sub, text in sent["not_sent"].items():
         verdicts[sub] = {"verdict": "not sent", "text": text, "pilot": None}

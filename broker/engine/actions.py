@@ -6,14 +6,15 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from broker.backends.protocol import BackendError
 from broker.config.effective import Entry
-from broker.engine.credentials import files_of_entries
+from broker.config.needs import is_same_site, unmet_needs
 from broker.engine.engine import Engine
 from broker.engine.runner import Runner
-from broker.model.decisions import Decision
 from broker.model.pilots import Place
 from broker.model.records import Pilot
+from broker.model.requests import Request, lender_among
 from broker.policy.planner import plan_probe
 from broker.policy.upkeep import may_be_running
+from broker.state.ledger import Ledger
 from broker.state.snapshot import client_snapshot, pilot_state
 
 
@@ -60,27 +61,62 @@ async def release(engine: Engine, pilots: Iterable[Pilot], why: str) -> dict[str
     return await _by_backend(engine, pilots, lambda runner, own: runner.upkeep.release(own, why))
 
 
-async def probe(engine: Engine, entry: Entry, client: str) -> dict[str, Pilot | str]:
-    """Send one pilot to each sub-entry, within the limits. Returns it, or why there is none."""
-    await engine.credentials.read(files_of_entries([entry], disabled_too=True))
-    return {name: await _probe(engine, Place("", entry.name, name, client)) for name in entry.sub_entries}
+async def probe(
+    engine: Engine, entry: Entry, client: str, credentials_from: str | None = None
+) -> dict[str, Pilot | str]:
+    """Send one pilot to each sub-entry, within the limits. Returns it, or why there is none.
+
+    `credentials_from` is the entry whose Frontend's request the operator wants it to use.
+    """
+    await engine.prepare_probe(entry)
+    places = (Place("", entry.name, name, client) for name in entry.sub_entries)
+    return {place.sub_entry: await _probe(engine, place, credentials_from) for place in places}
 
 
-async def _probe(engine: Engine, place: Place) -> Pilot | str:
-    def decide(backend: str | None) -> Decision:
-        engine.ledger.expire()
-        return plan_probe(client_snapshot(engine.ledger, place.entry, place.client), place.sub_entry, backend)
+async def _probe(engine: Engine, place: Place, credentials_from: str | None) -> Pilot | str:
+    ledger = engine.ledger
 
-    if not (decision := decide(None)).submit:
+    def decide(backend: str | None) -> tuple[Place, Request | None] | str:
+        ledger.expire()
+        lender = lender_among(ledger.demand.of(credentials_from or place.entry, place.client))
+        if credentials_from and not lender:
+            return f"no Frontend has a request of {place.client} at {credentials_from}"
+        elsewhere = [] if lender else _lenders_elsewhere(ledger, place)
+        lender = lender or lender_among(each for each, same_site in elsewhere if same_site)
+        snapshot = client_snapshot(ledger, place.entry, place.client)
+        if (decision := plan_probe(snapshot, place.sub_entry, backend, lender)).submit:
+            return next(iter(decision.placements)), lender
+        if elsewhere and not lender and decision.reason.code == "credential":
+            return (
+                f"{place.client} has requests only at other sites, with tokens that are made for those. "
+                "To send this site the tokens for one of them, name it with --credentials-from ENTRY"
+            )
         return decision.reason.text
-    runner = engine.runners[next(iter(decision.placements)).backend]
+
+    if isinstance(allowed := decide(None), str):
+        return allowed
+    runner = engine.runners[allowed[0].backend]
     async with runner.submitting:
         # Room may have gone while the back end was busy.
-        if not (decision := decide(runner.name)).submit:
-            return decision.reason.text
-        sent = await runner.send(next(iter(decision.placements)), 1, probe=True)
+        if isinstance(allowed := decide(runner.name), str):
+            return allowed
+        sent = await runner.send(allowed[0], 1, probe=True, lender=allowed[1])
     runner.list_soon()
     return sent if isinstance(sent, str) else sent[0]
+
+
+def _lenders_elsewhere(ledger: Ledger, place: Place) -> list[tuple[Request, bool]]:
+    """If a pilot needs one: the client's requests that could lend, each with whether it is for this site."""
+    config, sub_entry = ledger.config, ledger.config.sub_entry(place)
+    if sub_entry is None or not unmet_needs(
+        config.entries[place.entry], sub_entry, place.client, frozenset()
+    ):
+        return []
+    return [
+        (lender, is_same_site(config.entries[place.entry], sub_entry, other))
+        for name, other in config.entries.items()
+        if (lender := lender_among(ledger.demand.of(name, place.client)))
+    ]
 
 
 async def _by_backend(

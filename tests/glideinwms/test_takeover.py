@@ -1,10 +1,12 @@
 """The daemon in a factory's place. Its entries name foreign hosts, so all goes to the parked schedd."""
 
+import time
 from collections import Counter
 
 from broker.glideinwms.params import FrontendParams
 from broker.parts import load_config, make_backend
 from tests.daemon import static
+from tests.engine.test_credentials import proxy
 from tests.glideinwms.factory import (
     CLIENT,
     OSG,
@@ -15,11 +17,23 @@ from tests.glideinwms.factory import (
     reconfig,
     submit_as_factory,
 )
+from tests.glideinwms.frontend import token
 from tests.waiting import eventually
 
 
+def with_own_pool(daemon, scratch):
+    """Without a Frontend, an entry gets pilots only if it has credentials and a collector itself."""
+    (scratch / "token").write_text(token())
+    (scratch / "proxy").write_text(proxy(time.time() + 86400))
+    daemon.config.setdefault("defaults", {}).update(
+        credentials={"scitoken_file": str(scratch / "token"), "proxy_file": str(scratch / "proxy")},
+        attributes={"GLIDEIN_Collector": "pool.invalid"},
+    )
+    return daemon
+
+
 def test_a_factorys_pilots_are_shadowed_then_adopted_and_ours_can_be_handed_back(grid, successor, scratch):
-    daemon = successor()
+    daemon = with_own_pool(successor(), scratch)
     submit_as_factory(grid, daemon.name, "north", 3)
     submit_as_factory(grid, daemon.name, "north", 2, group="gpu")
     submit_as_factory(grid, daemon.name, "north", 1, more="hold = true")
@@ -70,7 +84,7 @@ async def test_a_factorys_pilots_belong_to_the_request_that_brought_them(grid, s
 
 def test_an_imported_downtime_holds_from_the_first_cycle_until_it_leaves_the_file(grid, successor, scratch):
     (scratch / "down").write_text("2020-01-01T00:00:00+00:00 None north All All # new cooling\n")
-    daemon = successor("--downtimes", scratch / "down")
+    daemon = with_own_pool(successor("--downtimes", scratch / "down"), scratch)
     daemon.config["demand"] = [static(CLIENT, "north", 2), static(CLIENT, "west", 1)]
     daemon.start().reaches("west", idle=1)
     north = daemon.entry("north")
@@ -86,7 +100,7 @@ def test_a_request_is_filled_at_every_enabled_entry_of_the_osg_factory(grid, dae
     reconfig(scratch)
     config, _ = imported(scratch, OSG, "--schedd", PARKED, "--work-dir", scratch / "work")
     enabled = [name for name, entry in config.entries.items() if entry.enabled]
-    daemon = daemons((scratch / "broker.toml").read_text())
+    daemon = with_own_pool(daemons((scratch / "broker.toml").read_text()), scratch)
     daemon.config["broker"]["interval"] = "1s"
     daemon.config["glideinwms"]["stage_dir"] = str(scratch / "stage")
     daemon.config["demand"] = [static(CLIENT, name, 1) for name in enabled]

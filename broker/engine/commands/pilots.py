@@ -62,6 +62,9 @@ class Removal(Previewed):
 
 class Probe(Body):
     client: Name
+    credentials_from: Name | None = Field(
+        None, description="Send the tokens that the client's Frontend has made for this other entry."
+    )
 
 
 class Slot(Reply):
@@ -224,10 +227,17 @@ class PilotCommands(Commands):
     async def probe(self, caller: Caller, entry: str, how: Probe) -> Probed:
         """Send one pilot to each sub-entry, within the limits, even if paused, disabled or backed off."""
         entries = self.engine.config.entries
-        if entry not in entries:
-            raise errors.unknown("entry", entry, entries)
-        await self._record_first(caller, "probe", {scopes.entry_client(entry, how.client): {}})
-        results = await actions.probe(self.engine, entries[entry], how.client)
+        for name in (entry, how.credentials_from or entry):
+            if name not in entries:
+                raise errors.unknown("entry", name, entries)
+        launches = (sub.launch(how.client) for sub in entries[entry].sub_entries.values())
+        if how.credentials_from and any(each and each.pilot.payload != "glideinwms" for each in launches):
+            raise errors.Invalid(
+                f"only glidein_startup.sh can use a Frontend's tokens; {entry} runs another pilot"
+            )
+        detail = how.model_dump(exclude={"client"}, exclude_none=True)
+        await self._record_first(caller, "probe", {scopes.entry_client(entry, how.client): detail})
+        results = await actions.probe(self.engine, entries[entry], how.client, how.credentials_from)
         sent = {sub: each for sub, each in results.items() if not isinstance(each, str)}
         await self._after_acting(sent.values())
         return Probed(

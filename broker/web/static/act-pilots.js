@@ -68,6 +68,9 @@ export const probe = (entry, clients) => ({
       { id: "clients" },
       clients.map((value) => h("option", { value })),
     ),
+    input("Credentials from", "credentials_from", {
+      hint: "Another entry. This site gets the tokens that the client's Frontend has made for that one.",
+    }),
   ],
   verb: "Send",
   async send(values) {
