@@ -55,6 +55,12 @@ class View(Protocol):
 
     def pilots(self, place: Place, state: State) -> Sequence[PilotRef]: ...
 
+    def live_pilots(self) -> Iterable[Pilot]:
+        """All, also those of entries and back ends that have left the file."""
+
+    def is_listed(self, backend: str) -> bool:
+        """Whether its last listing succeeded, and no call has failed since."""
+
     def unsent(self, place: Place) -> int:
         """Idle pilots that have not been forwarded to a site."""
 

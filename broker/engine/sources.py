@@ -93,6 +93,12 @@ class LedgerView:
     def pilots(self, place: Place, state: State) -> Sequence[PilotRef]:
         return [pilot.ref for pilot in self._ledger.pilots.at(place, state)]
 
+    def live_pilots(self) -> Iterable[Pilot]:
+        return self._ledger.pilots.by_id.values()
+
+    def is_listed(self, backend: str) -> bool:
+        return self._ledger.trackers[backend].unlisted is None
+
     def unsent(self, place: Place) -> int:
         return sum(not pilot.at_site for pilot in self._ledger.pilots.at(place, State.IDLE))
 

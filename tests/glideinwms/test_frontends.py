@@ -1,6 +1,7 @@
 """Frontends and the daemon, through the real collector."""
 
 import json
+import shutil
 import time
 from collections import Counter
 from pathlib import Path
@@ -8,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from broker.glideinwms.frontend.keys import keys_in
+from broker.glideinwms.staging import main_signature
 from tests.glideinwms.factory import CLIENT, PARKED, queue, submit_as_factory
-from tests.glideinwms.frontend import Collector, Cycle, token
+from tests.glideinwms.frontend import Collector, Cycle, credential, pickled, token
 from tests.waiting import eventually
+from tests.web.operating import attempt, run
 
 
 @pytest.fixture
@@ -59,7 +62,7 @@ def test_a_request_brings_pilots_with_its_credentials_and_hears_their_count(grid
         "GlideinParamCONDOR_VERSION": "default",
         "GlideinSubmit_PLUS_xcount": "8",
         "GlideinConfigPerEntryMaxIdle": 20,
-        "WebDescriptSign": "1" * 40,
+        "WebDescriptSign": main_signature(daemon.folder / "work").sha1,
     }.items() <= north.items()
     assert "PREFER_IPV4" not in north
 
@@ -94,6 +97,86 @@ def test_a_request_brings_pilots_with_its_credentials_and_hears_their_count(grid
     kinds = ("glidefactoryglobal", "glidefactory", "glidefactoryclient")
     eventually(lambda: not any(map(collector.ads, kinds)))
     assert len(queue(grid, daemon.name)) == 3
+
+
+def change_entries(scratch, old, new):
+    for path in (scratch / "entries.d").iterdir():
+        path.write_text(path.read_text().replace(old, new))
+
+
+def test_commands_send_a_pilot_only_with_a_frontends_credentials(grid, daemon, collector, scratch):
+    change_entries(scratch, "[entries.north_gpu]\n", "[entries.north_gpu]\nenabled = false\n")
+    daemon.start()
+    probe = f"probe --client {CLIENT} --timeout 0s"
+    for line in (f"{probe} north", f"request set {CLIENT} north --idle 1"):
+        done = attempt(daemon, line)
+        assert (done.code, "would have no scitoken and no collector" in done.err) == (1, True)
+    eventually(lambda: "would have no scitoken" in run(daemon, "why north"))
+    assert queue(grid, daemon.name) == {}
+
+    scitoken = token()
+    collector.send(cycle(collector).request("north", 0, scitoken=scitoken))
+    daemon.reaches("north", idle=1, in_doubt=0)
+    assert "--credentials-from ENTRY" in attempt(daemon, f"{probe} north_gpu").err
+    done = attempt(daemon, f"{probe} north_gpu --credentials-from north")
+    assert f"remove --running --id 2 --config {daemon.config_file}`" in done.out
+    daemon.cycles()
+    jobs = grid.condor_q(daemon.name, "ScitokensFile", "Args", schedd=PARKED)
+    assert sorted(job["GlideinEntryName"] for job in jobs) == ["north", "north_gpu"]
+    for job in jobs:
+        assert Path(job["ScitokensFile"]).read_text().strip() == scitoken
+        assert "-param_GLIDEIN_Collector pool.dot,invalid.colon,9618 " in job["Args"]
+        assert "-clientweb http://astro.invalid/stage " in job["Args"]
+    assert "north_gpu" not in collector.ads("glidefactory")
+    assert "credentials_from" in run(daemon, "audit north_gpu")
+
+
+def test_pilots_under_a_former_name_get_fresh_tokens_and_their_files_go_after_them(
+    grid, daemon, collector, scratch
+):
+    daemon.config["demand"] = [{"type": "frontend", "max_age": "3s"}]
+    daemon.start()
+    groups = [cycle(collector, "3.10"), cycle(collector, "3.11", group="new")]
+
+    def send(entry, idle):
+        """As a Frontend's generators do, it names the entry in each token's subject."""
+        scitoken, idtoken = token(f"vofrontend-{entry}"), token(f"site-{entry}")
+        secret = {"RequestCredentials": pickled([credential("SciToken", scitoken, "request")])}
+        ads = (
+            each.request(entry, idle, id=entry.upper(), scitoken=scitoken, idtoken=idtoken, secret=secret)
+            for each in groups
+        )
+        collector.send(*ads)
+        return [scitoken, idtoken]
+
+    eventually(lambda: send("north_gpu", 1) and len(queue(grid, daemon.name)) == 2)
+    daemon.kill()
+    folder = scratch / "proxies/user_feastro/glidein_v1"
+    theirs = [folder / f"credential_astro.main_older.{kind}" for kind in ("scitoken", "idtoken")]
+    named = f'+SciTokensFile = "{theirs[0]}"\ntransfer_input_files = {theirs[1]}\nhold = true'
+    for path in (*theirs, folder / "credential_unused", folder / "notes"):
+        path.touch()
+        shutil.chown(path, "pilot")
+    submit_as_factory(grid, daemon.name, "older", 1, more=named)
+    jobs = grid.condor_q(daemon.name, "ScitokensFile", "TransferInput", schedd=PARKED)
+    files = [[Path(job["ScitokensFile"]), Path(job["TransferInput"])] for job in jobs]
+    change_entries(scratch, "[entries.north_gpu", "[entries.gpu")
+    change_entries(scratch, "[entries.gpu]\n", '[entries.gpu]\nformer_names = ["north_gpu", "older"]\n')
+    daemon.delete_database()
+    daemon.start()
+
+    sent = []
+
+    def renewed():
+        sent.append(send("gpu", 0))
+        found = [path.read_text().strip() for pair in files for path in pair]
+        assert all(text in {each[n % 2] for each in sent} for n, text in enumerate(found))
+        assert not (folder / "credential_unused").exists()
+
+    eventually(renewed)
+    assert {path.stat().st_mode & 0o777 for pair in files for path in pair} == {0o600}
+    run(daemon, "remove gpu --force")
+    eventually(lambda: [path.name for path in folder.iterdir()] == ["notes"])
 
 
 def test_a_request_from_the_wrong_identity_brings_no_pilot_and_is_reported(daemon, collector):

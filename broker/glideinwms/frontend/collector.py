@@ -3,7 +3,7 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +12,7 @@ import htcondor2
 from classad2 import ClassAd, ExprTree
 
 from broker.backends.htcondor.classads import quote
-from broker.glideinwms import workdir
+from broker.glideinwms.frontend import files
 from broker.glideinwms.frontend.keys import keys_in
 from broker.glideinwms.frontend.requests import RequestReader, Rules
 from broker.glideinwms.frontend.senders import Ad, Authenticator
@@ -33,8 +33,8 @@ class CollectorClient:
         htcondor2.param["SEC_CLIENT_INTEGRITY"] = "REQUIRED"  # Else identities could be forged.
         self._authenticator = Authenticator()
 
-    def read(self, rules: Rules, shadow: bool) -> Reading:
-        """Read the requests and, unless in shadow mode, write their credentials to files."""
+    def read(self, rules: Rules, shadow: bool) -> tuple[Reading, set[str]]:
+        """The requests, and the names of their credentials' files. Unless in shadow mode, it writes those."""
         keys = list(keys_in(rules.factory.work_dir, create=not shadow))
         reader = RequestReader(rules, self._authenticator, keys, time.time())
         collector = htcondor2.Collector(rules.factory.collector)
@@ -43,15 +43,24 @@ class CollectorClient:
         reader.read_globals(_query(collector, f'GlideinMyType =?= "glideclientglobal" && {for_us}'))
         for_us = f"substr(ReqGlidein, -{len(end)}) =?= {quote(end)}"
         requests = reader.requests(_query(collector, f'GlideinMyType =?= "glideclient" && {for_us}'))
+        names = {path.name for path in reader.contents}
+        names.update(path.name for request in requests for path, _ in request.credential_files)
         if shadow:
-            return Reading(list(map(_with_existing_files, requests)), reader.notices)
-        failures = _write_changed(reader.contents)
+            return Reading(list(map(_with_existing_files, requests)), reader.notices), names
+        failures = files.write_changed(reader.contents)
         for request in requests if failures else ():
             folders = (path.parent for path, _ in request.credential_files)
             if folder := next((each for each in folders if each in failures), None):
                 text = f"credentials cannot be written to {folder}: {failures[folder]}"
                 reader.notices.append(Notice(text, request.client, request.entry))
-        return Reading(requests, list(dict.fromkeys(reader.notices)))
+        return Reading(requests, list(dict.fromkeys(reader.notices))), names
+
+    def renew(self, copies: Mapping[Path, Path]) -> dict[Path, str | None]:
+        """Give each file the content of the other. Returns the folders where that failed, with the cause."""
+        return files.write_changed({old: new.read_bytes() for old, new in copies.items() if new.exists()})
+
+    def delete_all_but(self, rules: Rules, needed: Set[str]) -> tuple[int, list[str]]:
+        return files.delete_all_but(rules.factory, needed)
 
     def advertise(self, rules: Rules, ads: Sequence[Ad]) -> bool:
         """Replace all ads under the factory's name. True if some came from a real factory."""
@@ -107,17 +116,3 @@ def _with_existing_files(request: Request) -> Request:
     if all(os.access(path, os.F_OK) for path, _ in request.credential_files):
         return request
     return replace(request, scitoken_file=None, proxy_file=None)
-
-
-def _write_changed(contents: Mapping[Path, bytes]) -> dict[Path, str | None]:
-    """Returns the folders where writing failed, with the cause."""
-    failures = {}
-    for path, content in contents.items():
-        try:
-            if not path.exists() or path.read_bytes() != content:
-                for folder in (path.parent.parent, path.parent):
-                    folder.mkdir(0o700, parents=True, exist_ok=True)
-                workdir.write(path, content, 0o600)
-        except OSError as error:
-            failures[path.parent] = error.strerror
-    return failures

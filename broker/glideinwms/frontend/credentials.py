@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -12,11 +11,11 @@ from typing import Any
 
 from broker.config.needs import COLLECTOR, auth_clauses, is_collector
 from broker.glideinwms.frontend import pickles
+from broker.glideinwms.frontend.files import FILE_NAME
 from broker.glideinwms.frontend.senders import ENCRYPTED, Rejected, Sender, text
 from broker.glideinwms.params import PARAM
 from broker.model.requests import Supply
 
-_FILE_NAME = re.compile(r"credential_[\w.@:+-]{1,230}", re.ASCII)
 # By class: the factory's word for the type, and the ending of the file's name.
 _KINDS = {
     "SciToken": ("scitoken", "scitoken"),
@@ -84,7 +83,7 @@ def credentials_of(
 
 
 def _path(folder: Path, name: str) -> Path:
-    if not _FILE_NAME.fullmatch(name := f"credential_{name}"):
+    if not FILE_NAME.fullmatch(name := f"credential_{name}"):
         raise Rejected(f"{name[:80]!r} is not a plain name for a credential's file")
     return folder / name
 

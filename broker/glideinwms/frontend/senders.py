@@ -7,6 +7,7 @@ from pathlib import Path
 
 from broker.config.fields import Scalar
 from broker.config.glideinwms import Factory
+from broker.glideinwms.frontend.files import folder_of
 from broker.glideinwms.frontend.keys import Key, SessionKey
 
 Ad = Mapping[str, Scalar]
@@ -56,7 +57,7 @@ class Sender:
         user = self.factory.frontends[self.frontend].classes.get(security_class)
         if user is None:
             raise Rejected(f"{security_class[:80]!r} is not among the classes of Frontend {self.frontend}")
-        return self.factory.credentials_dir / f"user_{user}" / f"glidein_{self.factory.instance}"
+        return folder_of(self.factory, user)
 
 
 class Authenticator:

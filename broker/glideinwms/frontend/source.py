@@ -1,10 +1,11 @@
 """`[[demand]] type = "frontend"`: serves GlideinWMS Frontends through the factory's collector."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
+
+import structlog
 
 from broker.backends.htcondor.worker import Worker
 from broker.config.effective import Config, Entry
@@ -13,11 +14,14 @@ from broker.config.glideinwms import Factory
 from broker.config.needs import Need, unmet_needs
 from broker.config.tables import SourceSettings
 from broker.demand.protocol import Source, SourceError, View
-from broker.glideinwms.frontend import ads
+from broker.glideinwms.frontend import ads, files
 from broker.glideinwms.frontend.requests import EntryRules, Rules
+from broker.glideinwms.frontend.usage import FileUsage
 from broker.glideinwms.staging import Signature, main_signature
 from broker.model.requests import Notice, Reading, Removal, Request
 from broker.process.worker import WorkerError
+
+log = structlog.get_logger()
 
 
 class FrontendSettings(SourceSettings):
@@ -36,6 +40,7 @@ class FrontendSource(Source[FrontendSettings]):
         self._described_from: tuple[Config | None, Signature | None] = (None, None)
         self._advertised: Rules | None = None
         self._call: asyncio.Task[Any] | None = None
+        self._usage = FileUsage(settings.max_age)
 
     def problems(self, config: Config) -> Sequence[tuple[str, str]]:
         if config.glideinwms is None or not config.glideinwms.frontends:
@@ -55,14 +60,26 @@ class FrontendSource(Source[FrontendSettings]):
         assert config.glideinwms
         rules = self.rules(config, config.glideinwms)
         try:
-            reading: Reading = await self._call_worker("read", rules, view.shadow)
+            reading, names = await self._call_worker("read", rules, view.shadow)
         except WorkerError as error:
+            self._usage.mark_requests_unknown()
             raise SourceError(f"cannot read the Frontends' requests: {error}") from None
-        problem = None if view.shadow else await self._advertise(view, config, rules, reading.requests)
-        return replace(
-            reading,
-            requests=[*reading.requests, *self._without_ads(view, rules.factory, reading.requests)],
-            notices=[*reading.notices, *([Notice(problem)] if problem else [])],
+        problems = []
+        if not view.shadow:
+            if problem := await self._advertise(view, config, rules, reading.requests):
+                problems.append(problem)
+                # Frontends that see no ads send none, and another factory has requests of its own.
+                self._usage.mark_requests_unknown()
+            needed = self._usage.update(view, names)
+            try:
+                problems += await self._renew_files(view.config, reading.requests, names)
+                if needed is not None and view.config is config:
+                    await self._delete_files(rules, needed)
+            except WorkerError as error:
+                problems.append(f"cannot renew or delete credential files: {error}")
+        return Reading(
+            [*reading.requests, *self._without_ads(view, rules.factory, reading.requests)],
+            [*reading.notices, *map(Notice, problems)],
         )
 
     async def close(self) -> None:
@@ -75,7 +92,20 @@ class FrontendSource(Source[FrontendSettings]):
         if self._call:
             self._call.cancel()
             await asyncio.gather(self._call, return_exceptions=True)
-        await self._worker.close()
+        await asyncio.gather(self._worker.close(), self._usage.close())
+
+    async def _renew_files(self, config: Config, requests: Sequence[Request], names: Set[str]) -> list[str]:
+        """Those of pilots that are queued under an entry's former name. Returns warnings for operators."""
+        copies = files.renewals(config, self._usage.queued, requests, names)
+        failures = await self._call_worker("renew", copies) if copies else {}
+        return [f"credentials cannot be written to {folder}: {why}" for folder, why in failures.items()]
+
+    async def _delete_files(self, rules: Rules, needed: Set[str]) -> None:
+        deleted, errors = await self._call_worker("delete_all_but", rules, needed)
+        if deleted:
+            log.info("deleted credential files that nothing needs", count=deleted)
+        for error in errors:
+            log.warning("cannot delete credential files", error=error)
 
     async def _call_worker(self, method: str, *arguments: object) -> Any:
         """Shielded: cancelling kills the worker, and a new one might start too late to withdraw the ads."""
