@@ -27,5 +27,5 @@ async def _finding(feed: DowntimeFeed, matcher: Matcher) -> Finding:
     closures = list(matcher.closures(feed, reading.outages))
     matching, entries = {each.announcement for each in closures}, {each.scope.entry for each in closures}
     announced = {each.id for each in reading.outages}
-    subject += f": {len(matching)} of {len(announced)} compute outages match, at {len(entries)} entries"
+    subject += f": {len(matching)} of {len(announced)} compute outages match; entries: {len(entries)}"
     return Finding(subject, fix=reading.problem)

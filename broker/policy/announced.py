@@ -19,7 +19,8 @@ def with_overrules(announced: Iterable[Closure], before: Iterable[Closure], now:
     unused = dict.fromkeys(each for own in overrules.values() for each in own)
     for closure in _soonest(announced):
         own = overrules.get((closure.announcement, closure.scope.entry), ())
-        if found := [each for each in own if _overlap(each.scope, closure.scope)]:
+        # An entry's overrule covers its sub-entries. A sub-entry's must not open the others.
+        if found := [each for each in own if each.scope.sub_entry in (None, closure.scope.sub_entry)]:
             last = max(found, key=lambda each: each.skipped or 0)
             closure = replace(closure, skipped=last.skipped, overruled_by=last.overruled_by)
             for each in found:
@@ -36,8 +37,3 @@ def _soonest(announced: Iterable[Closure]) -> Iterator[Closure]:
         if len(own := by_scope[each.scope]) < MOST_IN_A_SCOPE:
             own.setdefault((each.announcement, each.start), each)
     return (each for own in by_scope.values() for each in own.values())
-
-
-def _overlap(one: Scope, other: Scope) -> bool:
-    """Of two scopes of one entry. A downtime moves between them when the entry gains or loses a gateway."""
-    return one == other or None in (one.sub_entry, other.sub_entry)

@@ -269,10 +269,31 @@ async def test_an_overrule_outlasts_reads_restarts_renames_and_a_gap_in_the_feed
     await rig.announce()
     assert await rig.why("downtime") == []
     await rig.announce(down())
-    await rig.restart(entry("f", "a", 'former_names = ["e"]'))
+    await rig.restart(entry("f", keys='former_names = ["e"]'))
     assert rig.closed() == []
     await rig.announce(down(), down(id=8))
-    assert rig.closed() == [("entries/f", 0, 2)]
+    assert rig.closed() == [("entries/f/sub_entries/a", 0, 2)]
+
+
+@pytest.mark.parametrize(
+    ("before", "scope", "after", "closed"), [("a", "e", "ab", []), ("ab", A, "a", [("entries/e", 0, 2)])]
+)
+@simulated
+async def test_an_overrule_never_spreads_beyond_its_scope(rig, before, scope, after, closed):
+    await rig.start(entry(gateways=before))
+    await rig.command("resume", scope)
+    await rig.engine.reload(rig.load(entry(gateways=after)))
+    assert rig.closed() == closed
+
+
+@simulated
+async def test_a_flood_of_downtimes_for_one_gateway_is_set_a_few_at_a_time(rig):
+    rig.server.answer = topology(*(down(start=n / 2, end=(n + 1) / 2, id=n) for n in reversed(range(25))))
+    await rig.start(entry())
+    assert [start for _, start, _ in rig.closed()] == [n / 2 for n in range(20)]
+    rig.server.answer = 500
+    await rig.wait(HOUR / 2 + POLL)
+    assert rig.closed()[-1] == (A, 10, 10.5)
 
 
 @simulated
@@ -303,6 +324,6 @@ async def test_a_live_check_counts_the_outages_that_match(tmp_path, server):
     config, far = FeedRig(tmp_path, server).load(entry() + entry("f", "a")), 10**6
     server.answer = topology(down(end=far), down("elsewhere.test", end=far, id=8))
     [found] = await findings(config)
-    assert found.subject.endswith("1 of 2 compute outages match, at 2 entries") and not found.problem
+    assert found.subject.endswith("1 of 2 compute outages match; entries: 2") and not found.problem
     server.answer = 404
     assert (await findings(config))[0].problem == "it answered with HTTP status 404"
