@@ -13,6 +13,7 @@ import structlog
 from broker.backends.protocol import Backend, BackendError, Batch
 from broker.engine.parts import Parts
 from broker.engine.planning import Planner
+from broker.engine.staging import Stager
 from broker.engine.upkeep import UpkeepRunner
 from broker.model.pilots import Ending, Outcome, PilotRef, Place
 from broker.model.records import BatchRecord, Pilot
@@ -50,6 +51,7 @@ class Runner:
         self._planner = planner
         self._parts = parts
         self._rng = rng
+        self._stager = Stager(backend, ledger, parts)
         self._tracker = ledger.tracker(backend.name)
         self._tracker.set_unlisted(NOT_YET_LISTED)
         self._list_now = asyncio.Event()
@@ -164,6 +166,11 @@ class Runner:
             log.warning("upkeep failed", backend=self.name, error=_describe(error), exc_info=unexpected)
 
     async def keep_submitting(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._stager.keep_retrying())
+            await self._submit_as_planned()
+
+    async def _submit_as_planned(self) -> None:
         planned = self._planner.batches[self.name]
         while True:
             await planned.any.wait()
@@ -185,10 +192,8 @@ class Runner:
         A probe may go with the credentials of `lender`, a request that stands at another entry.
         """
         ledger = self._ledger
-        requests = ledger.demand.of(place.entry, place.client)
-        request = lender or next((each for each in requests if each.tag == place.request), None)
         try:
-            batch = self._parts.make_batch(ledger.config, place, count, self._new_batch_id(), request)
+            batch = self._stager.make_batch(place, count, self._new_batch_id(), lender)
         except Exception as error:
             reason = str(error) if isinstance(error, ValueError) else _describe(error)
             ledger.refused(place, count, reason, retry_smaller=False)
@@ -199,6 +204,9 @@ class Runner:
         result: Accepted | Refused | InDoubt = InDoubt("")  # In case this task is cancelled.
         try:
             await ledger.journal.flush()
+            if fault := await self._stager.stage(batch):
+                result = Refused(fault)
+                return fault
             result = await self._call(batch)
         except StoreError as error:
             result = Refused(str(error))
@@ -221,10 +229,6 @@ class Runner:
     async def _call(self, batch: Batch[Any]) -> Accepted | Refused | InDoubt:
         if self.stopped:
             return Refused("its back end was stopped")
-        try:
-            self._parts.stage(self.backend, batch)
-        except OSError as error:
-            return Refused(f"its files could not be written: {error}")
         timer = asyncio.get_running_loop().call_later(_SLOW_CALL, self._tracker.set_busy, True)
         try:
             result = await self.backend.submit(batch)

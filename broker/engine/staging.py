@@ -12,6 +12,7 @@ from typing import Any
 from broker.backends.protocol import Backend, Batch
 from broker.engine.parts import Parts
 from broker.model.pilots import Place
+from broker.model.requests import Request
 from broker.model.staging import StagingError, blamed_on
 from broker.model.units import format_duration
 from broker.state.ledger import Ledger
@@ -29,9 +30,11 @@ class Stager:
         self._parts = parts
         self._hung: dict[Path, asyncio.Future[None]] = {}  # By executable.
 
-    def make_batch(self, place: Place, count: int, batch_id: str) -> Batch[Any]:
+    def make_batch(
+        self, place: Place, count: int, batch_id: str, lender: Request | None = None
+    ) -> Batch[Any]:
         requests = self._ledger.demand.of(place.entry, place.client)
-        request = next((each for each in requests if each.tag == place.request), None)
+        request = lender or next((each for each in requests if each.tag == place.request), None)
         return self._parts.make_batch(self._ledger.config, place, count, batch_id, request)
 
     async def stage(self, batch: Batch[Any]) -> str | None:
