@@ -4,24 +4,19 @@ File names contain a hash of the content, so a change only adds files, and queue
 """
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from broker.config.glideinwms import Factory, StagedFile
-from broker.glideinwms import workdir
+from broker.config.effective import Config, Entry
+from broker.config.glideinwms import Factory, StagedFile, Startup
+from broker.glideinwms import blacklist, main_files, workdir
 from broker.glideinwms.attrs import Attrs
-
-_BLACKLIST = "nodes.blacklist"
-
-
-class Signature(NamedTuple):
-    """What a pilot needs to verify the files that it downloads from one staged folder."""
-
-    description: str  # The name of the description file.
-    sha1: str  # The checksum of the signature file that the description names.
+from broker.glideinwms.main_files import Signature as Signature
+from broker.glideinwms.main_files import main_signature as main_signature
+from broker.model.staging import blamed_on
 
 
 class _Row(NamedTuple):
@@ -42,35 +37,37 @@ class StagedEntry:
     entry: Signature
     folder: Path
     files: Mapping[str, bytes]
+    former: Sequence[Path]  # Its folders under earlier names.
 
     def write(self) -> None:
         """Write the missing files, readable by the web server whatever the umask."""
-        if not self.folder.is_dir():
-            self.folder.mkdir(exist_ok=True)
-            self.folder.chmod(0o755)
-        for name, content in self.files.items():
-            if not (self.folder / name).exists():
-                workdir.write(self.folder / name, content, 0o644)
+        with blamed_on(self.folder.parent, f"cannot take the files of {self.folder.name}"):
+            if not self.folder.is_dir():
+                self.folder.mkdir(exist_ok=True)
+                self.folder.chmod(0o755)
+            blacklist.make(self.folder, self.former)
+            for name, content in self.files.items():
+                if not (self.folder / name).exists():
+                    workdir.write(self.folder / name, content, 0o644)
 
 
-def main_signature(work_dir: Path) -> Signature | None:
-    for sha1, rest in workdir.read_pairs(work_dir / "signatures.sha1").items():
-        if rest.split()[1:] == ["main"]:
-            return Signature(rest.split()[0], sha1)
-    return None
+def startups(config: Config) -> Iterator[tuple[Entry, Startup]]:
+    """Of the enabled entries that run glidein_startup.sh."""
+    for entry in (each for each in config.entries.values() if each.enabled):
+        for launch in (launch for sub in entry.sub_entries.values() for launch in sub.launches.values()):
+            if launch.pilot.glideinwms and launch.pilot.payload == "glideinwms":
+                yield entry, launch.pilot.glideinwms
 
 
-def stage_of(factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFile]) -> StagedEntry:
-    """Compute the entry's files without writing them. Raises OSError if a main file is missing."""
-    main = main_signature(factory.work_dir)
-    if main is None:
-        raise OSError(f"{factory.work_dir}/signatures.sha1 cannot be read or has no line for the main files")
-    main_list = workdir.read_pairs(factory.stage_dir / main.description).get("file_list", "")
-    listed = workdir.read_pairs(factory.stage_dir / main_list)  # By the names that the files get on the node.
-    main_files = {name: factory.stage_dir / rest.split()[0] for name, rest in listed.items() if rest}
-    if not {"cat_consts.sh", "constants.cfg"} <= main_files.keys():
-        raise OSError(f"{factory.stage_dir} lacks {main.description} or the main files that it lists")
-    folder = factory.stage_dir / f"entry_{entry}"
+def folder_of(factory: Factory, entry: str) -> Path:
+    return factory.stage_dir / f"entry_{entry}"
+
+
+def stage_of(
+    factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFile], former_names: Sequence[str] = ()
+) -> StagedEntry:
+    """Compute the entry's files without writing them. Raises StagingError if one cannot be read."""
+    main = main_files.signature_of(factory)
     files: dict[str, bytes] = {}
 
     def add(name: str, content: bytes) -> str:
@@ -79,7 +76,7 @@ def stage_of(factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFil
 
     lines = [
         (row.name, row.name if row.content is None else add(row.name, row.content), *row[2:])
-        for row in _rows(attrs, tuple(own), main_files, folder)
+        for row in _rows(attrs, tuple(own), factory, main)
     ]
     file_list = add("file_list.lst", _table(lines))
     # The description names the signature, which covers the description; so both use the list's hash.
@@ -87,14 +84,14 @@ def stage_of(factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFil
     description, signature = _stamped("description.cfg", stamp), _stamped("signature.sha1", stamp)
     files[description] = _table([("signature", signature), ("file_list", file_list)])
     files[signature] = "".join(f"{_sha1(content)}  {name}\n" for name, content in files.items()).encode()
-    return StagedEntry(main, Signature(description, _sha1(files[signature])), folder, files)
+    signed = Signature(description, _sha1(files[signature]))
+    former = [folder_of(factory, name) for name in former_names]
+    return StagedEntry(main, signed, folder_of(factory, entry), files, former)
 
 
-def _rows(
-    attrs: Attrs, own: tuple[StagedFile, ...], main: Mapping[str, Path], folder: Path
-) -> Iterator[_Row]:
+def _rows(attrs: Attrs, own: tuple[StagedFile, ...], factory: Factory, main: Signature) -> Iterator[_Row]:
     # A global constant is not repeated, or a Frontend could no longer override it.
-    inherited = workdir.read_pairs(main["constants.cfg"])
+    inherited = workdir.pairs_in(main_files.read_listed(factory, main, "constants.cfg"))
     constants = [
         (name, value) for name, value in attrs.constants.items() if inherited.get(name) != str(value)
     ]
@@ -103,15 +100,12 @@ def _rows(
     yield _Row("constants.cfg", _table(constants), path_attribute="CONSTS_FILE")
     yield _Row("condor_vars.lst", _table(attrs.variables.items()), path_attribute="CONDOR_VARS_FILE")
     yield _Row("untar.cfg", _table(untar), path_attribute="UNTAR_CFG_FILE")
-    yield _Row("cat_consts.sh", workdir.read(main["cat_consts.sh"]), "exec")
-    # The factory stages this script only in its entries' folders, so only those entries have a blacklist.
-    if (folder / _BLACKLIST).exists() and (
-        script := max(folder.glob("check_blacklist.??????.sh"), default=None)
-    ):
-        yield _Row(_BLACKLIST, None, "nocache", path_attribute="BLACKLIST_FILE")
-        yield _Row("check_blacklist.sh", workdir.read(script), "exec")
+    yield _Row("cat_consts.sh", main_files.read_listed(factory, main, "cat_consts.sh"), "exec")
+    yield _Row(blacklist.NAME, None, "nocache", path_attribute="BLACKLIST_FILE")
+    yield _Row(blacklist.CHECKER.name, workdir.read(blacklist.CHECKER), "exec")
     for name, file in named:
-        content = workdir.read(file.path)
+        with blamed_on(file.path, "cannot be read"):
+            content = workdir.read(file.path)
         yield _Row(
             name, content, file.kind, round(file.period), file.prefix, file.only_if, file.path_attribute
         )

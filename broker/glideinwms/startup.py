@@ -14,10 +14,12 @@ from broker.config.effective import Config
 from broker.config.fields import Scalar, Table
 from broker.config.glideinwms import Factory, Startup
 from broker.glideinwms.attrs import Attrs, attrs_of
+from broker.glideinwms.main_files import Signature, verify
 from broker.glideinwms.output import decode, explain
 from broker.glideinwms.params import WEB_OPTIONS, WORD, FrontendParams, params_of
-from broker.glideinwms.staging import Signature, stage_of
+from broker.glideinwms.staging import StagedEntry, stage_of
 from broker.model.requests import Request
+from broker.model.staging import StagingError
 from broker.payloads.protocol import Payload
 
 SCRIPT = "glidein_startup.sh"
@@ -49,9 +51,11 @@ class StartupPayload(Payload):
         given = params_of(request, place.client)
         attrs = attrs_of(factory, config.entries[place.entry], startup)
         try:
-            stage = stage_of(factory, place.entry, attrs, startup.files)
-            main, entry, prepare = stage.main, stage.entry, stage.write
-        except OSError as error:
+            stage = stage_of(
+                factory, place.entry, attrs, startup.files, config.entries[place.entry].former_names
+            )
+            main, entry, prepare = stage.main, stage.entry, partial(_stage, factory, stage)
+        except StagingError as error:
             main, entry, prepare = _UNSTAGED, _UNSTAGED, partial(_fail, error)
 
         params = {name: str(value) for name, value in {**attrs.parameters, **given.params}.items()}
@@ -111,7 +115,12 @@ def with_factory_tags(batch: Batch[Table], factory: Factory, request: Request | 
     return replace(batch, tags=tags)
 
 
-def _fail(error: OSError) -> None:
+def _stage(factory: Factory, stage: StagedEntry) -> None:
+    verify(factory, stage.main)
+    stage.write()
+
+
+def _fail(error: StagingError) -> None:
     raise error
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 def read(path: Path) -> bytes:
     """The file's content, cached until the file changes."""
     status = path.stat()
-    return _read(path, status.st_ino, status.st_mtime_ns, status.st_size)
+    return _read(path, status.st_ino, status.st_ctime_ns, status.st_size)
 
 
 @lru_cache(maxsize=256)
@@ -32,9 +32,13 @@ def write(path: Path, content: bytes, mode: int) -> None:
 def read_pairs(path: Path) -> dict[str, str]:
     """The `KEY value` lines of a file; none if it cannot be read."""
     try:
-        lines = read(path).decode(errors="replace").splitlines()
+        return pairs_in(read(path))
     except OSError:
         return {}
+
+
+def pairs_in(content: bytes) -> dict[str, str]:
+    lines = content.decode(errors="replace").splitlines()
     pairs = (line.split(None, 1) for line in lines if line.strip() and not line.startswith("#"))
     return {key: "".join(value).strip() for key, *value in pairs}
 

@@ -1,6 +1,11 @@
 """A factory's configuration and files, as far as the broker reads them."""
 
+import hashlib
 import json
+import threading
+from contextlib import contextmanager
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -34,21 +39,33 @@ def about(notes, words):
     return found
 
 
-def reconfig(folder, stamp="aaaaaa", sha1="1" * 40):
+def sha1(text):
+    return hashlib.sha1(text.encode()).hexdigest()
+
+
+def reconfig(folder, stamp="aaaaaa", url="http://east.invalid/stage"):
     """Leaves a work directory and a staging area, and returns the XML that names them."""
     work, stage = folder / "work", folder / "stage"
-    files = {
-        work / "glidein_startup.sh": "#!/bin/sh\n",
-        work
-        / "signatures.sha1": f"# File\n{'2' * 40}  d.cfg  entry_old\n{sha1}  description.{stamp}.cfg  main\n",
-        work / "params.cfg": "GLIDEIN_Factory_Collector \t'watch.invalid'\n",
-        stage / f"description.{stamp}.cfg": f"file_list \tfile_list.{stamp}.lst\n",
-        stage / f"file_list.{stamp}.lst": (
+    main = {
+        f"description.{stamp}.cfg": (
+            f"signature \tsignature.{stamp}.sha1\nfile_list \tfile_list.{stamp}.lst\n"
+        ),
+        f"file_list.{stamp}.lst": (
             f"constants.cfg \tconstants.{stamp}.cfg \tregular\ncat_consts.sh \tcat_consts.{stamp}.sh \texec\n"
         ),
-        stage / f"constants.{stamp}.cfg": "GLIDEIN_Country \tCH\n",
-        stage / f"cat_consts.{stamp}.sh": "#!/bin/sh\n",
-        folder / "glideinWMS.xml": (SAMPLE / "glideinWMS.xml").read_text().replace("/srv", str(folder)),
+        f"constants.{stamp}.cfg": "GLIDEIN_Country \tCH\n",
+        f"cat_consts.{stamp}.sh": "#!/bin/sh\n",
+    }
+    signature = "# File\n" + "".join(f"{sha1(text)}  {name}\n" for name, text in main.items())
+    signatures = f"# File\n{'2' * 40}  d.cfg  entry_old\n{sha1(signature)}  description.{stamp}.cfg  main\n"
+    xml = (SAMPLE / "glideinWMS.xml").read_text().replace("http://east.invalid/stage", url)
+    files = {
+        work / "glidein_startup.sh": "#!/bin/sh\n",
+        work / "signatures.sha1": signatures,
+        work / "params.cfg": "GLIDEIN_Factory_Collector \t'watch.invalid'\n",
+        stage / f"signature.{stamp}.sha1": signature,
+        **{stage / name: text for name, text in main.items()},
+        folder / "glideinWMS.xml": xml.replace("/srv", str(folder)),
         folder / "config.d" / "10-more.xml": (SAMPLE / "config.d" / "10-more.xml").read_text(),
     }
     for path, text in files.items():
@@ -58,6 +75,26 @@ def reconfig(folder, stamp="aaaaaa", sha1="1" * 40):
     work.chmod(0o777)
     (work / "glidein_startup.sh").chmod(0o755)
     return folder / "glideinWMS.xml"
+
+
+class _Files(SimpleHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(503) if self.server.down else super().do_GET()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def web_server(folder):
+    """Serves the folder on loopback at `url`, unless `down` is set."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(_Files, directory=folder)) as server:
+        server.url, server.down = f"http://127.0.0.1:{server.server_port}", False
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def startup_result(detail, test="main/check.sh", node="wn7.example"):

@@ -7,9 +7,11 @@ import classad2
 import pytest
 
 from broker.config.errors import ConfigError
+from broker.glideinwms.main_files import main_signature
 from broker.glideinwms.params import FrontendParams
 from broker.model.pilots import Place
 from broker.model.requests import Request
+from broker.model.staging import StagingError
 from broker.parts import load_config, make_backend, make_batch
 from tests.glideinwms.factory import SAMPLE, imported, reconfig
 
@@ -112,7 +114,7 @@ def test_a_frontends_pilot_has_the_factorys_keys_and_arguments(config, tmp_path)
         "-v std -name v1 -entry north -clientname astro.main -schedd parked@grid"
     )
     expected = {
-        "-sign": "1" * 40,
+        "-sign": main_signature(config.glideinwms.work_dir).sha1,
         "-descript": "description.aaaaaa.cfg",
         "-proxy": "OSG",
         "-dir": "Condor",
@@ -212,22 +214,12 @@ def test_a_change_leaves_the_files_of_queued_pilots(config, tmp_path):
     assert options_of(config, batches[1])["-descript"] == "description.bbbbbb.cfg"
 
 
-def test_the_factorys_blacklist_of_nodes_goes_on_working(config):
-    folder = config.glideinwms.stage_dir / "entry_north"
-    folder.mkdir()
-    (folder / "nodes.blacklist").write_text("'bad.invalid'\n")
-    (folder / "check_blacklist.aaaaaa.sh").write_text("check")
-    (batch := batch_of(config, "north")).prepare()
-    files = download(config, batch)
-    assert (files["nodes.blacklist"], files["check_blacklist.sh"]) == (None, b"check")
-
-
-async def test_without_the_factorys_files_a_pilot_is_rendered_but_refused(tmp_path):
+def test_without_the_factorys_files_a_pilot_is_rendered_but_not_staged(tmp_path):
     config, _ = imported(tmp_path, SAMPLE, "--work-dir", tmp_path / "nowhere")
     batch = batch_of(config, "north")
     assert options_of(config, batch)["-sign"] == "UNSTAGED"
-    refused = await make_backend(config, "factory").submit(batch)
-    assert f"{tmp_path}/nowhere/signatures.sha1 cannot be read" in refused.reason
+    with pytest.raises(StagingError, match=f"{tmp_path}/nowhere/signatures.sha1 cannot be read: No such"):
+        batch.prepare()
 
 
 @pytest.mark.parametrize(
