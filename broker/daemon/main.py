@@ -26,6 +26,7 @@ from broker.downtimes.service import DowntimeFeeds
 from broker.engine import Broker
 from broker.engine.engine import Engine, ReloadError
 from broker.engine.parts import Parts
+from broker.glideinwms.watch import StageWatch
 from broker.model.records import AuditRecord
 from broker.orders.sender import CollectorSender
 from broker.state.clock import Clock
@@ -45,7 +46,7 @@ PARTS = Parts(
     read_output=parts.read_output,
     read_ending=parts.read_ending,
     make_sender=CollectorSender,
-    services=(TokenService, DowntimeFeeds, Exports),
+    services=(TokenService, DowntimeFeeds, Exports, StageWatch),
 )
 _SECONDS_TO_STOP = 4
 

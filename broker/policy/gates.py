@@ -128,7 +128,8 @@ class Gates:
         return None
 
     def _staging(self, place: Place) -> Reason | None:
-        if (fault := self._snapshot.staging_faults.get(place)) is None:
+        faults = self._snapshot.staging_faults
+        if (fault := faults.get(place) or faults.get(place.entry)) is None:
             return None
         return Reason("staging", scopes.entry(place.entry), f"a local fault holds back pilots: {fault}")
 

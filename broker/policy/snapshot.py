@@ -97,7 +97,7 @@ class Snapshot:
     credential_problems: Mapping[CredentialFile, str]
     fixed_tokens: Mapping[Place, FixedToken]
     database_error: str | None
-    staging_faults: Mapping[Place, str]  # Why its pilots' files cannot be made ready on this machine.
+    staging_faults: Mapping[Place | str, str]  # Why its pilots' files cannot be made ready on this machine.
 
     def credential_problem(self, files: Sequence[CredentialFile]) -> str | None:
         return next(filter(None, map(self.credential_problems.get, files)), None)

@@ -370,7 +370,8 @@ class Ledger:
             self.budgets.saw_billing(pilot)
         self.recharge(pilot, before)
         self.work.count_ended(pilot, counted)
-        self.health.ended(pilot, ending, now)
+        if not self.staging.excuses(pilot, ending):
+            self.health.ended(pilot, ending, now)
         self.marks.mark_pilots(pilot.place)
         self.journal.pilot(pilot)
 
