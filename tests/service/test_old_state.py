@@ -117,7 +117,9 @@ def test_commands_that_only_read_leave_the_first_format_as_it_is(daemon, request
         daemon.config["broker"]["database"] = request.getfixturevalue("postgres").new_database()
         daemon.write()
         assert "Copied 14 pilots" in daemon.command("copy-state").stdout
-        sql("ALTER TABLE pilots DROP work; UPDATE alembic_version SET version_num = '0001'")
+        sql("ALTER TABLE pilots DROP work, DROP cpu_time, DROP provisional")
+        sql("ALTER TABLE batches DROP site, DROP hepscore23, DROP vo")
+        sql("UPDATE alembic_version SET version_num = '0001'")
 
     report = json.loads(daemon.command("report", "--json").stdout)
     assert [report[key] for key in ("jobs", "unmeasured_pilots", "payload_jobs")] == [14, 5, None]
@@ -129,4 +131,5 @@ def test_commands_that_only_read_leave_the_first_format_as_it_is(daemon, request
     assert sql("SELECT version_num FROM alembic_version") == [("0001",)]
 
     daemon.start()
-    assert sql("SELECT count(*) FROM pilots WHERE id <= 14 AND work IS NULL") == [(14,)]
+    assert sql("SELECT count(*) FROM pilots WHERE id <= 14 AND work IS NULL AND cpu_time IS NULL") == [(14,)]
+    assert sql("SELECT count(site) FROM batches") == [(0,)]

@@ -1,6 +1,7 @@
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -17,6 +18,7 @@ from broker.store.store import Store
 
 PLACE = Place("b", "e'; --", "s", "c", "tag")
 TERMS = Terms(8, 1, 2**34, 2**40, 3600.0, True, Decimal("8.5"), "acct", "U1", "hpc", Decimal("0.0055"), "CHF")
+TERMS = TERMS._replace(site="EXAMPLE", hepscore23=12.5, vo="astro")
 
 
 def fields(record):
@@ -51,6 +53,20 @@ async def test_what_is_committed_is_loaded_as_it_was(store):
     assert [fields(pilot) for pilot in saved.pilots] == [fields(live)]
     assert fields(saved.batches["batch"]) == fields(batch)
     assert (saved.spending, saved.notes["kind"]) == (spending, {"key": {"a": [1]}})
+
+
+async def test_an_ended_pilot_is_loaded_with_its_terms_only_while_its_ending_is_provisional(store):
+    batch = BatchRecord("batch", PLACE, 1, 10.5, TERMS, landed=11.5)
+    ending = Ending(Outcome.FAILED, 11, 20, 3, "why", cpu_time=7.25, provisional=True)
+    pilot = Pilot(1, PLACE, "batch", TERMS, 10.5, job_id="7.0", started=11, ending=ending)
+    await store.commit(Changes({"batch": batch}, {1: pilot}))
+    saved = store.load(now=10**9)
+    assert (saved.pilots, [fields(each) for each in saved.provisional]) == ([], [fields(pilot)])
+    assert saved.provisional[0].ending.provisional
+    pilot.ending = replace(ending, provisional=False)
+    await store.commit(Changes(pilots={1: pilot}))
+    saved = store.load(now=10**9)
+    assert (saved.provisional, saved.batches) == ([], {})
 
 
 async def test_none_deletes_and_refused_pilots_leave_no_row(store):

@@ -190,3 +190,11 @@ def test_a_held_pilot_is_watched_while_its_site_may_run_it_and_its_end_is_the_ti
     mirror.put(held | {"jobstatus": ads.REMOVED, "enteredcurrentstatus": 500}, [0])
     mirror.replace([7], [])
     assert mirror.stopped_and_gone == {"7.0": 90}
+
+
+@pytest.mark.parametrize(
+    ("user", "system", "used"), [(90.0, 1.5, 91.5), (0.0, 0.0, None), (7, "/Expr(x)/", 7)]
+)
+def test_cpu_time_is_user_and_system_time_unless_none_was_reported(user, system, used):
+    ad = AD | {"jobstatus": ads.COMPLETED, "exitcode": 0, "remoteusercpu": user, "remotesyscpu": system}
+    assert ads.ending(ad).cpu_time == used

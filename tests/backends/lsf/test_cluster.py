@@ -239,6 +239,7 @@ def test_a_record_as_lsf_prints_it_is_read():
         "START_TIME": "Dec 28 19:56",
         "FINISH_TIME": "Dec 28 19:56 L",
         "RUN_TIME": "00:00:01",
+        "CPU_USED": "3.5 second(s)",
         "COMMAND": "ls -l",
     }
     found = bjobs.records(f"{WAIT}\n" + json.dumps({"COMMAND": "bjobs", "JOBS": 1, "RECORDS": [record]}), "")
@@ -246,5 +247,5 @@ def test_a_record_as_lsf_prints_it_is_read():
     ending = job.ending(now=datetime(2027, 1, 8, tzinfo=UTC).timestamp())
     started = datetime(2026, 12, 28, 19, 56, tzinfo=UTC).timestamp()
     assert (job.job_id, ending.outcome, ending.node) == ("22005[3]", Outcome.COMPLETED, "exec-host")
-    assert (ending.started, ending.ended) == (started, started + 1)
+    assert (ending.started, ending.ended, ending.cpu_time) == (started, started + 1, 3.5)
     assert bjobs.read_time("Dec 28 19:56:07 2026", started + 1e8) == started + 7

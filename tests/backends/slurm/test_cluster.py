@@ -7,8 +7,8 @@ from decimal import Decimal
 
 import pytest
 
-from broker.backends import Accepted, BackendError, InDoubt, Outcome, PilotRef, Refused, State
-from broker.backends.slurm import SlurmOptions
+from broker.backends import Accepted, BackendError, Ending, InDoubt, Outcome, PilotRef, Refused, State
+from broker.backends.slurm import SlurmOptions, records
 from broker.config.tables import Credentials
 from tests.waiting import eventually
 
@@ -356,6 +356,30 @@ async def test_outcomes_do_not_depend_on_accounting_that_is_late_or_down(slurm, 
     assert (failed.outcome, failed.exit_code, failed.node) == (Outcome.FAILED, 3, "grid")
     assert pilots[0].submitted - 1 <= failed.started <= failed.ended
     assert (removed.outcome, removed.started, removed.exit_code) == (Outcome.REMOVED, None, None)
+    assert (failed.cpu_time, failed.provisional, removed.provisional) == (None, True, False)
+
+
+def test_cpu_time_is_that_of_the_last_run_once_its_steps_are_closed():
+    def job(job_id, cpu_time, state, start):
+        return f"{cpu_time}|{job_id}|{state}|0:0|{start}|900|n1|cpu=1|7|site/e/b|"
+
+    answer = [
+        *(job("1_0", "00:09.000", "PREEMPTED", 100), job("1_0", "1-00:00:01", "COMPLETED", 500)),
+        *(
+            job("1_1", "00:01.500", "TIMEOUT", 100),
+            "00:00:00|1_1.batch|RUNNING|0:0|100|Unknown|n1|cpu=1||batch|",
+        ),
+        *(job("1_2", "00:00:00", "FAILED", 100), "00:00:00|1_2.batch|FAILED|1:0|100|900|n1|cpu=1||batch|"),
+    ]
+    found = records.accounted_endings("\n".join(answer))
+    assert {job_id: (end.cpu_time, end.provisional) for (job_id, _), end in found.items()} == {
+        "1_0": (86401, False),
+        "1_1": (1.5, True),
+        "1_2": (None, False),
+    }
+    # Accounting has only the run before a requeue so far.
+    lagging = records.with_accounting(Ending(Outcome.COMPLETED, 700, 900), found["1_0", "b"])
+    assert (lagging.started, lagging.cpu_time, lagging.provisional) == (700, None, True)
 
 
 async def test_a_look_up_that_failed_is_an_error_and_a_cluster_without_accounting_is_not(slurm, fault):
