@@ -185,7 +185,8 @@ def _beyond_request(
         return
     tags = dict.fromkeys(request.tag for request in client.requests)
     in_force = client.requests if is_open else ()
-    for tag in list(tags) if any(tags) else [None]:
+    # Pilots without a tag may outlive their request.
+    for tag in list(tags | {"": None}) if any(tags) else [None]:
         counts = client.counts if tag is None else client.tagged(tag)
         requests = [request for request in in_force if tag in (None, request.tag)]
         idle, total = added_up(requests)
