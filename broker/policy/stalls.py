@@ -13,6 +13,7 @@ class Stalls(NamedTuple):
     # Siblings to send more pilots to: each has started one lately, or has none waiting and so is untried.
     starting: Collection[str] = ()
     until: float = inf  # When time alone may change the answer.
+    in_downtime: Collection[str] = ()  # Those of `idle` that a downtime stalls.
 
 
 _NONE = Stalls()

@@ -12,6 +12,8 @@ class Announcements:
             url: [from_note(Announcement, each) for each in own]
             for url, own in saved.notes.get("feed", {}).items()
         }
+        # By entry: the feed whose first answer it waits for. Replaced, never changed.
+        self.awaited: dict[str, str] = {}
 
     def put(self, url: str, announcements: list[Announcement]) -> None:
         if announcements != self.by_url.get(url, []):
