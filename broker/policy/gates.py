@@ -36,7 +36,7 @@ class Gates:
         return (
             self.to_releases(place, probe)
             or self._unmet_needs(place, requests)
-            or (None if probe else self._staging(place) or self._backoff(place, health))
+            or (None if probe else self._feed(place) or self._staging(place) or self._backoff(place, health))
             or self._credential(place, requests)
             or (None if probe else self._short_token(place, health))
             or self._unknown_cores(place)
@@ -126,6 +126,11 @@ class Gates:
                     "max_cores", scope, f"{text}: set pilot.cpus in {place.entry} to a node's cores"
                 )
         return None
+
+    def _feed(self, place: Place) -> Reason | None:
+        if (feed := self._snapshot.awaited_feeds.get(place.entry)) is None:
+            return None
+        return Reason("feed", scopes.entry(place.entry), f"downtimes are not known yet: {feed}")
 
     def _staging(self, place: Place) -> Reason | None:
         faults = self._snapshot.staging_faults

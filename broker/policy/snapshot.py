@@ -1,6 +1,6 @@
 """All that the planner knows. It is frozen data, so a plan can be made in a thread, or made again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import NamedTuple
@@ -55,6 +55,7 @@ class ClientState(NamedTuple):
     health: Mapping[str, Health]  # By sub-entry.
     probes: Mapping[str, int]  # By backed-off sub-entry: the pilots that will show whether it has recovered.
     pilots: Sequence[PilotState] = ()  # Only those in `upkeep.states_to_review`.
+    in_downtime: Collection[str] = ()  # The sub-entries at which a downtime has begun for it.
 
     def tagged(self, tag: str) -> Counts:
         """The pilots that carry one `Request.tag`."""
@@ -98,6 +99,7 @@ class Snapshot:
     fixed_tokens: Mapping[Place, FixedToken]
     database_error: str | None
     staging_faults: Mapping[Place | str, str]  # Why its pilots' files cannot be made ready on this machine.
+    awaited_feeds: Mapping[str, str]  # By entry: a downtime feed that has yet to answer for the first time.
 
     def credential_problem(self, files: Sequence[CredentialFile]) -> str | None:
         return next(filter(None, map(self.credential_problems.get, files)), None)

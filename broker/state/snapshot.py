@@ -1,9 +1,10 @@
 """Copies the ledger's facts into a snapshot for the planner. It decides nothing and changes nothing."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
+from broker.config.effective import SubEntry
 from broker.model import scopes
-from broker.model.controls import Occurrence
+from broker.model.controls import ClosureKind, Occurrence
 from broker.model.health import HealthKey
 from broker.model.pilots import Place, State
 from broker.model.records import Pilot
@@ -85,6 +86,7 @@ class SnapshotBuilder:
             self._fixed_tokens,
             ledger.journal.error,
             ledger.staging.reasons,
+            ledger.announcements.awaited,
         )
 
     def _entry(self, name: str, clients: Collection[str], for_jobs: bool = False) -> EntryState:
@@ -100,10 +102,23 @@ class SnapshotBuilder:
             if closures := self._controls.closures(scope):
                 self._closures[scope] = closures
         self._scopes |= within
+        if any(scope in self._closures for scope in within):
+            states = [each._replace(in_downtime=self._in_downtime(name, subs, each.name)) for each in states]
         counts = {sub: pilots.counts(scopes.sub_entry(name, sub)) for sub in subs}
         return EntryState(
             name, states, counts, frozenset(scope for scope in within if scope.entry is None), {}
         )
+
+    def _in_downtime(self, entry: str, subs: Mapping[str, SubEntry], client: str) -> set[str]:
+        def is_down(place: Place) -> bool:
+            found = (each for at in self._config.scopes_of(place) for each in self._closures.get(at, ()))
+            return any(each.active and each.kind is ClosureKind.DOWNTIME for each in found)
+
+        return {
+            name
+            for name, sub in subs.items()
+            if all(is_down(Place(backend, entry, name, client)) for backend in sub.backends)
+        }
 
     def _client(self, entry: str, client: str, sub_entries: Iterable[str], for_jobs: bool) -> ClientState:
         ledger, pilots, places = self._ledger, self._ledger.pilots, []

@@ -60,6 +60,7 @@ class EntryPicture:
             HealthKey(name, sub_entry, client): idle
             for client, stalls in sorted(self._shown(plan.stalls).items() if plan else ())
             for sub_entry, idle in stalls.idle.items()
+            if sub_entry not in stalls.in_downtime
         }
 
     def shows(self, client: str) -> bool:
