@@ -18,7 +18,6 @@ from broker.backends.protocol import BackendError, Batch, Finding, SiteLimit
 from broker.config.effective import NO_LIMITS, Config
 from broker.daemon import pool_tokens
 from broker.downtimes.findings import findings as feed_findings
-from broker.glideinwms.findings import findings as staging_findings
 from broker.model.pilots import Place
 from broker.model.requests import CredentialFile, CredentialKind
 from broker.model.units import format_time
@@ -58,7 +57,10 @@ async def findings(config: Config) -> list[Finding]:
     secret_paths = {path for path, _ in secrets}
     found += [_file(path) for path in files if path not in secret_paths]
     found += [_credential(*each) for each in secrets]
-    found += await staging_findings(config)
+    if config.glideinwms:
+        from broker.glideinwms.findings import findings as staging_findings
+
+        found += await staging_findings(config)
     found += await tokens.findings(config)
     found += pool_tokens.findings(config)
     tries = (_backend(config, name, list(batches[name].values()), alike) for name in config.backends)

@@ -12,21 +12,19 @@ from typing import Any
 import structlog
 
 from broker import parts
-from broker.accounting.export.service import Exports
 from broker.config.describe import changes, lost_files
 from broker.config.effective import Config
 from broker.config.errors import ConfigError
 from broker.daemon.retention import keep_pruning
 from broker.daemon.sampler import keep_sampling
+from broker.daemon.services import SERVICES
 from broker.daemon.standby import LeaderElection
 from broker.daemon.state import keep_watching, own_store, scratch_store
 from broker.daemon.systemd import Systemd
 from broker.daemon.tasks import race, running
-from broker.downtimes.service import DowntimeFeeds
 from broker.engine import Broker
 from broker.engine.engine import Engine, ReloadError
 from broker.engine.parts import Parts
-from broker.glideinwms.watch import StageWatch
 from broker.model.records import AuditRecord
 from broker.orders.sender import CollectorSender
 from broker.state.clock import Clock
@@ -34,7 +32,6 @@ from broker.status.views import last_plan
 from broker.store.changes import Saved
 from broker.store.lease import SharedStore
 from broker.store.store import Store
-from broker.tokens.service import TokenService
 from broker.web.server import serve
 
 log = structlog.get_logger()
@@ -46,7 +43,7 @@ PARTS = Parts(
     read_output=parts.read_output,
     read_ending=parts.read_ending,
     make_sender=CollectorSender,
-    services=(TokenService, DowntimeFeeds, Exports, StageWatch),
+    services=SERVICES,
 )
 _SECONDS_TO_STOP = 4
 
