@@ -39,9 +39,9 @@ class Saved:
     """The stored state that a daemon loads when it starts."""
 
     pilots: list[Pilot] = field(default_factory=list)  # The live ones, oldest first.
-    provisional: list[Pilot] = field(default_factory=list)  # Ended, and their back end is to be asked again.
     batches: dict[str, BatchRecord] = field(default_factory=dict)  # With live pilots, or in a rate window.
     spending: dict[SpendKey, Spend] = field(default_factory=dict)
     notes: dict[str, dict[str, Any]] = field(default_factory=dict)
     epoch: int = 0  # The number of this daemon's term as leader.
     unstopped: set[int] = field(default_factory=set)  # Epochs whose leaders may still submit.
+    provisional: list[Pilot] = field(default_factory=list)  # Ended, and their back end is to be asked again.

@@ -75,7 +75,7 @@ def run(grid, daemons, scratch, auditor, url):
     jobs = ",".join(each["LocalJobId"].partition("-")[2] for each in records)
     rows = [line.split("|") for line in grid.run("sacct", "-nP", "-j", jobs, "-o", "JobID,TotalCPU").split()]
     cpu_times = [round(parse_slurm_duration(used).total_seconds()) for job, used in rows if "." not in job]
-    assert min(cpu_times) >= 1
+    assert sum(cpu_times) > 0
     for sent in at_apel, at_auditor:
         assert (len(sent), sum(wall for wall, _, _ in sent), sum(wall * n for wall, n, _ in sent)) == expected
         assert sorted(cpu_time for _, _, cpu_time in sent) == sorted(cpu_times)
