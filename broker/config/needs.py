@@ -56,9 +56,11 @@ def refusal(entry: Entry, sub_entry: SubEntry, client: str, brought: Set[Supply]
         return f"the Frontend's request brings {in_words(needs)}"
     needs = [need for need in needs if need.setting]
     settings = " and ".join(need.setting for need in needs)
+    other_way = (
+        "wait until its Frontend has" if ":" in client else "use the NAME:CLASS of a Frontend that has"
+    )
     return (
-        f"a pilot would have {in_words(needs)}: set {settings} in the entry, "
-        "or use the client NAME:CLASS of a Frontend that has a request there"
+        f"a pilot would have {in_words(needs)}: set {settings} in the entry, or {other_way} a request there"
     )
 
 
