@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from broker.glideinwms.frontend.keys import keys_in
-from broker.glideinwms.staging import main_signature
+from broker.glideinwms.main_files import main_signature
 from tests.glideinwms.factory import CLIENT, PARKED, queue, submit_as_factory
 from tests.glideinwms.frontend import Collector, Cycle, credential, pickled, token
 from tests.waiting import eventually

@@ -10,9 +10,11 @@ from broker.engine.sources import LedgerView
 from broker.glideinwms.frontend import ads
 from broker.glideinwms.params import FrontendParams
 from broker.model.requests import Reading, Request, Supply
-from broker.simulator.standins import model_batch, trust_credential
+from broker.parts import load_config
+from broker.simulator.standins import model_batch
 from tests.engine import rig as rig_module
 from tests.engine.rig import Rig, simulated
+from tests.engine.test_credentials import proxy
 from tests.glideinwms.factory import CLIENT
 
 HEAD = rig_module.HEAD.replace('executable = "/bin/true", ', "") + "[glideinwms]\n"
@@ -52,15 +54,9 @@ class FactoryRig(Rig):
 
     def load(self, text):
         self.path.write_text(HEAD + text)
-        return rig_module.parts.load_config(self.path)
+        return load_config(self.path)
 
-    def make_engine(self, config):
-        super().make_engine(config)
-        self.engine.credentials._read = trust_credential
-        runner = self.engine.runners["one"]
-        runner._parts = replace(runner._parts, make_batch=self._make_batch)
-
-    def _make_batch(self, config, place, count, batch_id, request):
+    def make_batch(self, config, place, count, batch_id, request):
         self.sent += [(place.entry, request.parameters if request else {})] * count
         return model_batch(config, place, count, batch_id, request)
 
@@ -73,8 +69,12 @@ class FactoryRig(Rig):
 
 
 @pytest.fixture
-def rig(tmp_path):
-    return FactoryRig(tmp_path)
+def rig(tmp_path, monkeypatch):
+    (tmp_path / "token").write_text("eyJ")
+    (tmp_path / "proxy").write_text(proxy(4_000_000_000))
+    made = FactoryRig(tmp_path)
+    monkeypatch.setattr(rig_module, "model_batch", made.make_batch)
+    return made
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,10 @@ async def test_a_request_that_is_set_adds_to_a_frontends_and_borrows_only_while_
     await rig.wait(300)
     assert rig.spread("request") == {"": 3, main.tag: 2, gpu.tag: 1}
     assert (len(rig.sent), rig.sent.count(("e", main.parameters))) == (6, 5)
+
+    rig.ledger.demand.delete("e", CLIENT)
+    await rig.wait(300)
+    assert rig.spread("request") == {main.tag: 2, gpu.tag: 1}
 
     rig.frontends.requests = ()
     await rig.wait(20)

@@ -60,7 +60,7 @@ def descriptions(config: Config, factory: Factory) -> dict[str, Values]:
             "GlideinRequireGlideinProxy": str(not proxy),
         }
         with suppress(OSError):  # The entry's first batch reports it.
-            stage = stage_of(factory, entry.name, attrs, startup.files)
+            stage = stage_of(factory, entry.name, attrs, startup.files, entry.former_names)
             stage.write()
             values |= {
                 "WebURL": factory.stage_url,

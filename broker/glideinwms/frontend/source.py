@@ -17,7 +17,7 @@ from broker.demand.protocol import Source, SourceError, View
 from broker.glideinwms.frontend import ads, files
 from broker.glideinwms.frontend.requests import EntryRules, Rules
 from broker.glideinwms.frontend.usage import FileUsage
-from broker.glideinwms.staging import Signature, main_signature
+from broker.glideinwms.main_files import Signature, main_signature
 from broker.model.requests import Notice, Reading, Removal, Request
 from broker.process.worker import WorkerError
 
