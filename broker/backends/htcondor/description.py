@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import Field
 
+from broker.backends.htcondor import arc
 from broker.backends.htcondor.ads import TAGS
 from broker.backends.htcondor.shape import shape_keys
 from broker.backends.protocol import BROKERS_ACCOUNT, Batch
@@ -188,6 +189,8 @@ def problems(batch: Batch[HTCondorOptions], broker_name: str, log_dir: Path) -> 
         yield f'grid_resource needs more than {words[0]!r}: "arc ce.example.org" or "batch slurm"'
     elif options.grid_resource and not words:
         yield "grid_resource is blank: leave it out for a vanilla job"
+    if grid_type == "arc":
+        yield from arc.problems(_operators_keys(options))
     if grid_type == "batch" and batch.credentials.proxy_file and not hosts(options):
         yield "HTCondor deletes proxy_file when a pilot ends at this machine's batch system: leave it out"
 
