@@ -19,6 +19,7 @@ from broker.model.pilots import Ending, Outcome, PilotRef, Place
 from broker.model.records import BatchRecord, Pilot
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.requests import Request
+from broker.model.staging import StagingError
 from broker.model.text import brief
 from broker.model.work import Work, last_work
 from broker.state.clock import wait_for
@@ -192,8 +193,11 @@ class Runner:
         A probe may go with the credentials of `lender`, a request that stands at another entry.
         """
         ledger = self._ledger
+        batch_id = self._new_batch_id()
         try:
-            batch = self._stager.make_batch(place, count, self._new_batch_id(), lender)
+            batch = self._stager.make_batch(place, count, batch_id, lender)
+        except StagingError as error:
+            return self._stager.failed(place, batch_id, error)
         except Exception as error:
             reason = str(error) if isinstance(error, ValueError) else _describe(error)
             ledger.refused(place, count, reason, retry_smaller=False)

@@ -39,10 +39,16 @@ class Stager:
 
     async def stage(self, batch: Batch[Any]) -> str | None:
         """Returns what failed. The place is then closed until `keep_retrying` finds that mended."""
-        fault = await self._try(batch)
-        if fault:
-            self._ledger.staging.record({batch.place._replace(request=""): fault})
-        return fault and fault.text
+        try:
+            await self._stage(batch)
+        except StagingError as error:
+            return self.failed(batch.place, batch.id, error)
+        return None
+
+    def failed(self, place: Place, batch_id: str, error: StagingError) -> str:
+        fault = StagingFault(str(error.path), str(error), batch_id, place.request)
+        self._ledger.staging.record({place._replace(request=""): fault})
+        return fault.text
 
     async def keep_retrying(self) -> None:
         """A try reserves and submits nothing."""
@@ -57,21 +63,18 @@ class Stager:
 
     async def _retry(self, place: Place, fault: StagingFault) -> StagingFault | None:
         try:
-            batch = self.make_batch(place._replace(request=fault.request), 1, fault.batch)
+            await self._stage(self.make_batch(place._replace(request=fault.request), 1, fault.batch))
+        except StagingError as error:
+            return fault._replace(path=str(error.path), text=str(error))
         except Exception:  # The configuration has changed. A submission will say how.
             return None
-        return await self._try(batch)
-
-    async def _try(self, batch: Batch[Any]) -> StagingFault | None:
-        logs = self._backend.log_dir(batch.id)
-        try:
-            with blamed_on(self._backend.state_dir, "cannot be written"):
-                self._parts.stage(self._backend, batch)
-            if (files := self._backend.local_files(batch)) or batch.prepare:
-                await self._in_thread(batch, logs, files)
-        except StagingError as error:
-            return StagingFault(str(error.path), str(error), batch.id, batch.place.request)
         return None
+
+    async def _stage(self, batch: Batch[Any]) -> None:
+        with blamed_on(self._backend.state_dir, "cannot be written"):
+            self._parts.stage(self._backend, batch)
+        if (files := self._backend.local_files(batch)) or batch.prepare:
+            await self._in_thread(batch, self._backend.log_dir(batch.id), files)
 
     async def _in_thread(self, batch: Batch[Any], logs: Path, files: Mapping[Path, int]) -> None:
         """While a file system hangs, the other batches of that executable fail at once."""

@@ -1,6 +1,7 @@
 """The files that the factory's `reconfig` has staged for all entries. Each error is a StagingError."""
 
 import hashlib
+import os
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -42,6 +43,9 @@ def read_listed(factory: Factory, main: Signature, name: str) -> bytes:
 
 def verify(factory: Factory, main: Signature) -> None:
     """Check every main file as a pilot will. A file is read again only once it has changed."""
+    for path in (factory.work_dir / "attributes.cfg", factory.work_dir / "params.cfg"):
+        if os.path.lexists(path):  # Else pilots would silently go without the global settings.
+            _pairs(path)
     signature = _named_in(factory.stage_dir / main.description, "signature")
     _compare(signature, main.sha1, factory.work_dir / SIGNATURES)
     with blamed_on(signature, "cannot be read"):

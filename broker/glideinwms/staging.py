@@ -14,8 +14,7 @@ from broker.config.effective import Config, Entry
 from broker.config.glideinwms import Factory, StagedFile, Startup
 from broker.glideinwms import blacklist, main_files, workdir
 from broker.glideinwms.attrs import Attrs
-from broker.glideinwms.main_files import Signature as Signature
-from broker.glideinwms.main_files import main_signature as main_signature
+from broker.glideinwms.main_files import Signature
 from broker.model.staging import blamed_on
 
 
@@ -64,7 +63,7 @@ def folder_of(factory: Factory, entry: str) -> Path:
 
 
 def stage_of(
-    factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFile], former_names: Sequence[str] = ()
+    factory: Factory, entry: str, attrs: Attrs, own: Iterable[StagedFile], former_names: Sequence[str]
 ) -> StagedEntry:
     """Compute the entry's files without writing them. Raises StagingError if one cannot be read."""
     main = main_files.signature_of(factory)

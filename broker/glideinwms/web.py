@@ -1,6 +1,7 @@
 """Whether the web server gives pilots what is in the staging area."""
 
 import asyncio
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +21,7 @@ async def unserved(factory: Factory, more: Sequence[Path] = ()) -> str | None:
     """
     expected = await asyncio.to_thread(_read, factory, more)
     for path, content in expected.items():
-        url = f"{factory.stage_url}/{path.relative_to(factory.stage_dir)}"
+        url = f"{factory.stage_url}/{os.path.relpath(path, factory.stage_dir)}"
         try:
             reply = await call("GET", url, timeout=_TIMEOUT, limit=_LARGEST, follow_redirects=True)
         except HttpError as error:

@@ -5,6 +5,12 @@ import secrets
 from functools import lru_cache
 from pathlib import Path
 
+from broker.model.staging import StagingError
+
+
+class NotLiteral(StagingError, ValueError):
+    """A problem of the configuration as that is loaded, and a local fault later."""
+
 
 def read(path: Path) -> bytes:
     """The file's content, cached until the file changes."""
@@ -48,4 +54,4 @@ def read_literals(path: Path) -> dict[str, str | int]:
     try:
         return {key: ast.literal_eval(value) for key, value in read_pairs(path).items()}
     except (ValueError, SyntaxError):
-        raise ValueError(f"{path} has a value that is not a Python literal") from None
+        raise NotLiteral(path, f"{path} has a value that is not a Python literal") from None

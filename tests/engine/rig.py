@@ -80,7 +80,7 @@ class Rig:
         self.backend_type = ModelBackend
         self.sources = parts.make_sources
         self.make_sender = None
-        self.stage = stage_nothing
+        self.make_batch, self.stage = model_batch, stage_nothing
         self._rng = rng or random.Random(2)
         self.shadow = False
         self._task = None
@@ -109,7 +109,7 @@ class Rig:
         standins = Parts(
             lambda config, name: self.backend_type(config, name, self.world),
             self.sources,
-            model_batch,
+            self.make_batch,
             self.stage,
             make_sender=self.make_sender,
         )

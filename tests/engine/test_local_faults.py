@@ -13,6 +13,8 @@ from broker import parts
 from broker.engine.parts import Parts
 from broker.engine.staging import Stager
 from broker.model.pilots import Place
+from broker.model.staging import blamed_on
+from broker.simulator.standins import model_batch
 from broker.store import tables
 from tests.engine.rig import simulated
 
@@ -60,6 +62,24 @@ async def test_a_fault_in_one_clients_files_spares_the_others_and_goes_with_its_
     await rig.engine.reload(rig.load("[entries.f]\n"))
     await rig.wait(10)
     assert not list(rig.ledger.faults)
+
+
+@simulated
+async def test_a_file_that_a_batch_is_made_from_is_a_local_fault_too(rig, tmp_path):
+    settings = tmp_path / "settings"
+
+    def make_batch(*arguments):
+        with blamed_on(settings, "cannot be read"):
+            settings.read_bytes()
+        return model_batch(*arguments)
+
+    rig.make_batch = make_batch
+    await rig.start("[entries.e]\n" + STATIC.format("c", "e"))
+    await rig.wait(60)
+    assert (rig.reason().code, rig.ledger.health.backed_off()) == ("staging", [])
+    settings.touch()
+    await rig.wait(5)
+    assert len(rig.jobs()) == 2
 
 
 @simulated

@@ -138,6 +138,16 @@ async def test_check_and_daemon_name_the_same_broken_main_file(configure, tmp_pa
     assert (await problems(config))[0] == str(error.value)
 
 
+def test_global_settings_that_can_no_longer_be_read_are_a_local_fault(configure, tmp_path):
+    config = configure()
+    (tmp_path / "work" / "attributes.cfg").mkdir()
+    with pytest.raises(StagingError, match=r"attributes\.cfg cannot be read"):
+        staged_blacklist(config)
+    (tmp_path / "work" / "params.cfg").write_text("A \t'cut sho")
+    with pytest.raises(StagingError, match=r"params\.cfg has a value that is not a Python literal"):
+        staged_blacklist(config)
+
+
 async def test_the_check_finds_an_address_that_serves_nothing_or_only_this_machine(configure, web, tmp_path):
     assert await problems(configure(url=f"{web.url}/")) == []
     assert await problems(configure(url=f"{web.url}/x")) == [
@@ -145,6 +155,8 @@ async def test_the_check_finds_an_address_that_serves_nothing_or_only_this_machi
     ]
     assert await problems(configure(ce="ce.invalid")) == ["at north it would mean the worker node itself"]
     assert await problems(configure(url="stage/here")) == ["it is not an http or https address"]
+    [problem] = await problems(configure(url="http://127.0.0.1:99999"))
+    assert "cannot be fetched" in problem
     shutil.copytree(tmp_path / "stage", tmp_path / "stage" / "old")
     staged_blacklist(configure())
     [problem] = await problems(configure(url=f"{web.url}/old"))
