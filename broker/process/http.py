@@ -55,7 +55,7 @@ async def call(
                 return Reply(response.status, bytes(body))
     except TimeoutError:
         raise HttpError(f"it did not answer within {format_duration(timeout)}") from None
-    except OSError as error:
+    except (OSError, UnicodeError) as error:  # The second is for a malformed host name.
         raise HttpError(str(error)) from None
     except aiohttp.ClientError as error:
         # Its text may quote the answer, and an answer may repeat a secret of the request.
