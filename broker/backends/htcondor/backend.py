@@ -102,11 +102,6 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
     async def submit(self, batch: Batch[HTCondorOptions]) -> Accepted | Refused | InDoubt:
         if problems := self.problems(batch):
             return Refused("; ".join(problems))
-        if batch.prepare:
-            try:
-                await asyncio.wait_for(asyncio.to_thread(batch.prepare), self.settings.timeout)
-            except OSError as error:
-                return Refused(f"the pilot's files cannot be staged: {str(error) or 'it took too long'}")
         keys = self._describe(batch)
         keys |= description.cancelled_defaults(batch.options, keys)
         try:
