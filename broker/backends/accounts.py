@@ -39,7 +39,7 @@ class Accounts:
     def private_paths(self) -> tuple[Path, ...]:
         """Each file and folder that holds the daemon's state or a secret."""
         config, export, factory = self._config, self._config.export, self._config.glideinwms
-        paths = {config.broker.state_dir, config.api.tls_key_file}
+        paths = {config.broker.state_dir, config.api.tls_key_file, *config.secret_files}
         paths |= {export.password_file if export else None, factory.credentials_dir if factory else None}
         apel, auditor = config.accounting.apel, config.accounting.auditor
         paths |= {apel.directory if apel else None, auditor.key_file if auditor else None}
@@ -117,8 +117,8 @@ def _shown_to_site(launch: Launch) -> Iterator[str]:
 
 
 def _secret_files(launch: Launch) -> Iterator[Path | None]:
-    """The tokens of an OAuth client lie in `state_dir`."""
-    yield launch.oauth.client.client_secret_file if launch.oauth else launch.credentials.scitoken_file
+    if not launch.oauth:  # Else the file lies in `state_dir`.
+        yield launch.credentials.scitoken_file
     yield launch.credentials.proxy_file
     if launch.pilot.glidein:
         yield launch.pilot.glidein.token_file

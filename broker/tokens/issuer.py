@@ -69,6 +69,9 @@ class Issuer:
             return await self._request(self._endpoint, secret, audience, now)
         except AudienceError:
             raise
+        except UnicodeError:  # From the resolver, for a host name such as "a..b".
+            self._endpoint = None
+            raise TokenError("its address or its token_endpoint has no valid host name") from None
         except (HttpError, TokenError) as error:
             self._endpoint = None  # It may have moved.
             raise TokenError(str(error)) from None
@@ -159,7 +162,7 @@ def _checked(
     if not (isinstance(text, str) and _JWT.fullmatch(text) and (claims := claims_of(text))):
         raise TokenError(f"its token for {client_id} is not a JWT, which a CE needs")
     # The reply need not repeat scopes that it grants as asked, but either place may show that one is gone.
-    stated = [_words(each["scope"]) for each in (granted, claims) if "scope" in each]
+    stated = [_words(each["scope"]) for each in (granted, claims) if each.get("scope") is not None]
     if missing := [scope for scope in SCOPES if any(scope not in each for each in stated)]:
         raise AudienceError(f"its token for {client_id} lacks the scope {' and '.join(missing)}")
     if audience not in (named := _words(claims.get("aud", ""))):
@@ -172,8 +175,8 @@ def _checked(
     return Token(text, lifetime, now - issued if issued else 0)
 
 
-def _lifetime(expires_in: int | None, issued: float | None, expires: float | None, now: float) -> float:
-    stated = [] if expires_in is None else [float(min(max(expires_in, 0), _LONGEST_LIFETIME))]
+def _lifetime(expires_in: int | str | None, issued: float | None, expires: float | None, now: float) -> float:
+    stated = [] if expires_in is None else [float(min(max(int(expires_in), 0), _LONGEST_LIFETIME))]
     if expires is not None and (issued or not stated):
         stated.append(min(expires - (issued or now), _LONGEST_LIFETIME))
     return min(stated, default=ASSUMED_LIFETIME)

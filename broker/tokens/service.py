@@ -15,8 +15,8 @@ from broker.model.text import listed
 from broker.model.units import format_duration
 from broker.state.clock import wait_for
 from broker.state.credentials import Credential
-from broker.state.journal import from_note
 from broker.state.ledger import Ledger
+from broker.store import notes
 from broker.tokens import files, needs
 from broker.tokens.issuer import TIMEOUT, Issuer, TokenError, read_secret
 from broker.tokens.needs import NOTES, Record
@@ -33,7 +33,7 @@ class TokenService(Service):
     def __init__(self, ledger: Ledger, shadow: bool) -> None:
         super().__init__(ledger, shadow)
         self._tokens = {
-            Path(path): TokenFile(Path(path), from_note(Record, note))
+            Path(path): TokenFile(Path(path), notes.parse(NOTES, path, Record, note))
             for path, note in ledger.oauth_notes.items()
         }
         self._configured: dict[Path, Record] = {}
@@ -107,11 +107,11 @@ class TokenService(Service):
                 self._unreadable[client] = str(error)
 
     async def _delete_files(self) -> None:
-        unneeded = [
-            path for path in self._unneeded if not (path in self._tokens and self._tokens[path].wanted)
-        ]
-        self._unneeded.clear()
+        """Only in this daemon's own folder: the state may be a copy of one that is still in use."""
         folder, now = self.ledger.config.broker.state_dir / TOKEN_FOLDER, self.ledger.clock.proven()
+        wanted = {path for path, token in self._tokens.items() if token.wanted}
+        unneeded = [path for path in self._unneeded - wanted if path.parent == folder]
+        self._unneeded.clear()
         with suppress(OSError):
             if unneeded:
                 await self._thread.run(files.delete, unneeded)
@@ -204,7 +204,8 @@ class TokenService(Service):
         """One for each issuer, however many gateways and clients it fails."""
         failing: dict[str, list[tuple[TokenFile, str]]] = defaultdict(list)
         for token in self._tokens.values():
-            if text := self._failure(token) or _clock_fault(token):
+            failure = self._failure(token)
+            if text := f"no new token: {failure}" if failure else _clock_fault(token):
                 failing[token.record.grant.client.issuer].append((token, text))
         for issuer in self._reported - failing.keys():
             self.ledger.faults.clear("issuer", issuer)

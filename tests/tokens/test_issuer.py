@@ -132,6 +132,11 @@ async def test_the_secret_is_not_sent_after_a_doubtful_discovery(fake, secret_fi
     assert fake.calls == 1
 
 
+async def test_a_host_name_that_the_resolver_cannot_encode_is_a_refusal_and_no_crash(fake, secret_file):
+    fake.refusal = lambda form, headers: "a..b".encode("idna")
+    assert "no valid host name" in str(await refusal(secret_file))
+
+
 async def test_a_redirect_does_not_take_the_secret_elsewhere(secret_file):
     paths = []
 

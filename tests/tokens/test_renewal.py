@@ -90,7 +90,9 @@ async def test_gateways_open_together_though_their_tokens_come_one_by_one(rig):
 async def test_a_restart_or_a_reload_asks_for_no_token_that_is_fresh(rig):
     await rig.start(entry())
     await rig.wait(100)
-    await rig.restart()
+    with capture_logs() as logs:
+        await rig.restart()
+    assert [each for each in logs if each["log_level"] == "warning"] == []
     await rig.reload(entry() + entry("f"))
     await rig.ask(3)
     assert (len(rig.issuer.forms), len(rig.jobs())) == (3, 3)
@@ -131,13 +133,13 @@ async def test_a_failing_issuer_costs_only_its_own_clients_once_their_tokens_hav
     with capture_logs() as logs:
         await rig.wait(LIFE * 0.9)
         await rig.ask(3)
-        assert (len(rig.jobs()), rig.faults()) == (3, [(URL, "warning", said)])
+        assert (len(rig.jobs()), rig.faults()) == (3, [(URL, "warning", f"no new token: {said}")])
         await rig.wait(LIFE * 0.2)
         await rig.ask(6)
         await rig.ask(2, "f")
     assert rig.spread("entry") == {"e": 3, "f": 2}
     assert rig.reason().text == f"there is no valid token from {URL}: {said}"
-    assert rig.faults() == [(URL, "error", said)]
+    assert rig.faults() == [(URL, "error", f"no new token: {said}")]
     assert [each["event"] for each in logs if each["log_level"] == "warning"] == ["issuer fails"]
     vars(rig.issuer).update(healthy)
     await rig.wait(90)
@@ -162,7 +164,9 @@ async def test_an_audience_that_is_refused_closes_only_its_gateway(rig, status):
     await rig.wait(2 * LIFE)
     await rig.ask(6)
     assert rig.spread() == {"b": 3, "c": 3}
-    assert rig.faults() == [(URL, "error", f'it answers id with HTTP {status}: "invalid_target"')]
+    assert rig.faults() == [
+        (URL, "error", f'no new token: it answers id with HTTP {status}: "invalid_target"')
+    ]
     known = [rig.ledger.credentials[path, "scitoken"] for path in rig.folder.iterdir()]
     assert [each.expires_soon(rig.clock.time()) for each in known] == [False, False]
 
@@ -237,6 +241,10 @@ async def test_a_daemon_with_another_state_dir_renews_the_files_that_queued_pilo
     await rig.start()
     await rig.wait(2 * LIFE)
     assert rig.fresh() == rig.fresh(tmp_path / "second/oauth") == ["a"]
+    await rig.end_pilots()
+    assert rig.fresh() == ["a"]  # It deletes nothing in a folder that is not its own.
+    await rig.wait(LIFE)
+    assert (rig.fresh(), rig.fresh(tmp_path / "second/oauth")) == ([], ["a"])
 
 
 @simulated
@@ -267,7 +275,9 @@ async def test_a_folder_that_cannot_be_written_is_named_and_a_stray_file_goes_on
     rig.folder.parent.mkdir()
     rig.folder.touch()
     await rig.start(entry(gateways="a"))
-    assert rig.faults() == [(URL, "error", f"its tokens cannot be written to {rig.folder}: File exists")]
+    assert rig.faults() == [
+        (URL, "error", f"no new token: its tokens cannot be written to {rig.folder}: File exists")
+    ]
     rig.folder.unlink()
     await rig.wait(60)
     [token] = rig.folder.iterdir()
