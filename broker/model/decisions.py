@@ -8,7 +8,7 @@ from broker.model.scopes import Scope
 
 @dataclass(frozen=True, slots=True)
 class Reason:
-    code: str  # A limit's key, or met, disabled, paused, downtime, unlisted, backoff, credential, budget.
+    code: str  # A limit's key, or one of those that docs/api.md lists.
     scope: Scope
     text: str
 
