@@ -44,6 +44,13 @@ groups:
         annotations:
           summary: "The source {{ $labels.source }} cannot be read. See `pilot-broker status`."
 
+      - alert: PilotBrokerServiceFails
+        expr: pilot_broker_service_faults > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A fault of the kind {{ $labels.code }} has lasted. See `pilot-broker status`."
+
       - alert: PilotBrokerBackedOff
         expr: pilot_broker_backed_off_clients > 0
         for: 30m

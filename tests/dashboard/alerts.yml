@@ -30,7 +30,14 @@ tests:
       - {series: 'pilot_broker_backend_in_doubt_pilots{backend="blip"}', values: 0x52 5x7}
       - {series: 'pilot_broker_source_up{source="pool"}', values: 0x60}
       - {series: 'pilot_broker_source_up{source="static"}', values: 1x60}
+      - {series: 'pilot_broker_service_faults{code="issuer"}', values: 1x60}
+      - {series: 'pilot_broker_service_faults{code="feed"}', values: 0x50 1x9}
     alert_rule_test:
+      - alertname: PilotBrokerServiceFails
+        eval_time: 1h
+        exp_alerts:
+          - exp_labels: {severity: warning, code: issuer}
+            exp_annotations: {summary: "A fault of the kind issuer has lasted. See `pilot-broker status`."}
       - {alertname: PilotBrokerDatabaseFails, eval_time: 30m}
       - alertname: PilotBrokerDatabaseFails
         eval_time: 1h
