@@ -33,6 +33,7 @@ _TYPE_OF_KIND: dict[str, Any] = {
     "history": float,
     "learnt": Learnt,
     "listed": str,
+    "oauth": Any,  # As "token".
     "orders": Destination,
     "override": Override,
     "request": Request,
