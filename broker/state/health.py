@@ -14,6 +14,7 @@ from broker.model.messages import quoting
 from broker.model.pilots import Ending, Outcome, Place
 from broker.model.records import Pilot
 from broker.model.units import format_duration
+from broker.model.work import NO_PAYLOAD
 from broker.policy import backoff
 from broker.policy.orders import is_retiring
 from broker.policy.pool_tokens import had_expired_token
@@ -129,7 +130,7 @@ class SiteHealth:
             self._failed(pilot, replace(health, failed_after=ran, empty=False), reason, now)
         elif (
             ending.outcome is Outcome.COMPLETED
-            and _ran_nothing(pilot)
+            and _ran_nothing(pilot, ending)
             and self._would_be_replaced(pilot, now)
         ):
             reason = "pilots leave without a payload"
@@ -179,8 +180,10 @@ class SiteHealth:
         self._journal.note("health", "/".join(key), health)
 
 
-def _ran_nothing(pilot: Pilot) -> bool:
-    return pilot.work is not None and pilot.work.final and not pilot.work.jobs
+def _ran_nothing(pilot: Pilot, ending: Ending) -> bool:
+    if pilot.work is None:
+        return ending.message == NO_PAYLOAD
+    return pilot.work.final and not pilot.work.jobs
 
 
 def _failure(pilot: Pilot, ending: Ending, ran: float, proven_after: float) -> str | None:
