@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from broker.backends.htcondor.description import HTCondorOptions
 from broker.config.glideinwms import Factory, Frontend
 from broker.glideinwms.frontend import files
 from broker.glideinwms.frontend.usage import FileUsage
@@ -38,7 +39,9 @@ def test_only_unneeded_credentials_of_configured_classes_under_this_instance_are
     assert left == {*kept, f"{ours}/credential_link"}
 
 
-OLD = files.Queued("east", "old", CLIENT, "astro.main", "B", "credential_old", None, None, {"credential_old"})
+OLD = files.Queued(
+    "east", "old", CLIENT, "astro.main", "B", ["ce.invalid"], "credential_old", None, None, {"credential_old"}
+)
 
 
 @pytest.mark.parametrize(
@@ -48,13 +51,16 @@ OLD = files.Queued("east", "old", CLIENT, "astro.main", "B", "credential_old", N
         pytest.param([OLD._replace(credential_id="Z")], (), "A", id="its id has changed"),
         pytest.param([OLD], {"credential_old"}, None, id="a Frontend renews it"),
         pytest.param([OLD, OLD._replace(entry="other")], (), None, id="another site gets it too"),
+        pytest.param([OLD._replace(hosts=["gone.invalid"])], (), None, id="the entry has moved"),
         pytest.param([OLD._replace(group="astro.gpu")], (), None, id="another group"),
         pytest.param([OLD._replace(client="astro:urgent")], (), None, id="another class"),
         pytest.param([OLD._replace(factory="west")], (), None, id="another factory"),
     ],
 )
 def test_a_former_names_file_gets_only_its_own_groups_token_for_its_own_entry(queued, current, source):
-    config = SimpleNamespace(renames={"old": "new"}, broker=SimpleNamespace(name="east"))
+    gateway = SimpleNamespace(options=HTCondorOptions(grid_resource="condor CE.invalid ce.invalid:9619"))
+    entries = {"new": SimpleNamespace(name="new", sub_entries={"default": gateway})}
+    config = SimpleNamespace(renames={"old": "new"}, entries=entries, broker=SimpleNamespace(name="east"))
     requests = [
         Request("s", p.tag, CLIENT, "new", 1, tag=p.tag, scitoken_file=Path(p.tag), parameters=p.parameters)
         for p in (FrontendParams("astro.main", "A"), FrontendParams("astro.main", "B"))

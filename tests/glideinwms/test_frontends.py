@@ -110,7 +110,7 @@ def test_commands_send_a_pilot_only_with_a_frontends_credentials(grid, daemon, c
     probe = f"probe --client {CLIENT} --timeout 0s"
     for line in (f"{probe} north", f"request set {CLIENT} north --idle 1"):
         done = attempt(daemon, line)
-        assert (done.code, "would have no scitoken and no collector" in done.err) == (1, True)
+        assert (done.code, "would have no scitoken, no collector" in done.err) == (1, True)
     eventually(lambda: "would have no scitoken" in run(daemon, "why north"))
     assert queue(grid, daemon.name) == {}
 
@@ -154,6 +154,7 @@ def test_pilots_under_a_former_name_get_fresh_tokens_and_their_files_go_after_th
     folder = scratch / "proxies/user_feastro/glidein_v1"
     theirs = [folder / f"credential_astro.main_older.{kind}" for kind in ("scitoken", "idtoken")]
     named = f'+SciTokensFile = "{theirs[0]}"\ntransfer_input_files = {theirs[1]}\nhold = true'
+    named += "\ngrid_resource = condor ce.north.invalid ce.north.invalid:9619"
     for path in (*theirs, folder / "credential_unused", folder / "notes"):
         path.touch()
         shutil.chown(path, "pilot")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from pathlib import Path
 from typing import NamedTuple
 
+from broker.backends.htcondor.description import HTCondorOptions, hosts
 from broker.config.effective import Config
 from broker.config.glideinwms import Factory
 from broker.glideinwms import workdir
@@ -25,6 +26,7 @@ class Queued(NamedTuple):
     client: str
     group: str  # FRONTEND.GROUP
     credential_id: str
+    hosts: list[str]  # Of their gateway.
     scitoken: str | None
     idtoken: str | None
     proxy: str | None
@@ -67,7 +69,11 @@ def renewals(
             entries_by_name[name].add(config.renames.get(pilots.entry, pilots.entry))
     found = {}
     for pilots in renamed:
-        own = by_group[config.renames[pilots.entry], pilots.client, pilots.group]
+        entry = config.entries[config.renames[pilots.entry]]
+        options = (sub.options for sub in entry.sub_entries.values())
+        if pilots.hosts not in (hosts(each) for each in options if isinstance(each, HTCondorOptions)):
+            continue  # The entry has moved, and its tokens are now for another gateway.
+        own = by_group[entry.name, pilots.client, pilots.group]
         # In protocol 3.11 a credential's id can depend on the entry's name.
         same = [each for each in own if each.tag.partition("/")[2] == pilots.credential_id]
         for old, new in _successors(pilots, lender_among(same or own)):

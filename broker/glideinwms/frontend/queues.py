@@ -2,6 +2,7 @@
 
 import htcondor2
 
+from broker.backends.htcondor.description import HTCondorOptions, hosts
 from broker.backends.htcondor.schedd import Schedd
 from broker.glideinwms.frontend.files import Queued, names_in
 
@@ -32,6 +33,9 @@ class QueueReader(Schedd):
             found.append(
                 Queued(
                     *(factory, entry, client, group, credential_id),
+                    hosts=hosts(
+                        HTCondorOptions.model_construct(grid_resource=str(ad.get("GridResource", "")))
+                    ),
                     scitoken=next(iter(scitokens), None),
                     idtoken=next((name for name in inputs if name.endswith(".idtoken")), None),
                     proxy=next(iter(proxies), None),
