@@ -168,7 +168,10 @@ async def test_a_probe_gives_verdicts_and_a_pilots_words_stay_text(console, daem
 
     await console.follow("south")
     await console.press("Probe")
-    await console.fill(client="astro", token=daemon.token)
+    await console.fill(client="astro", credentials_from="north", token=daemon.token)
+    await console.choose("Send")
+    await expect(console.alert).to_contain_text("south runs another pilot")
+    await console.fill(credentials_from="")
     await console.confirm("Send", "full: not sent")
     await page.reload()
     await console.refreshes(console.rows("Verdicts").filter(has_text="good"), "passed")
