@@ -3,10 +3,11 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import cache, partial
 
 from broker.backends.protocol import BackendError
 from broker.config.effective import Entry
-from broker.config.needs import is_same_site, unmet_needs
+from broker.config.needs import is_same_site, runs_startup, unmet_needs
 from broker.engine.engine import Engine
 from broker.engine.runner import Runner
 from broker.model.pilots import Place
@@ -106,16 +107,16 @@ async def _probe(engine: Engine, place: Place, credentials_from: str | None) -> 
 
 
 def _lenders_elsewhere(ledger: Ledger, place: Place) -> list[tuple[Request, bool]]:
-    """If a pilot needs one: the client's requests that could lend, each with whether it is for this site."""
+    """The client's requests that bring what a pilot lacks, each with whether it is for this site."""
     config, sub_entry = ledger.config, ledger.config.sub_entry(place)
-    if sub_entry is None or not unmet_needs(
-        config.entries[place.entry], sub_entry, place.client, frozenset()
-    ):
+    if sub_entry is None or not runs_startup(sub_entry.launch(place.client)):
         return []
+    lacks = cache(partial(unmet_needs, entry := config.entries[place.entry], sub_entry, place.client))
     return [
-        (lender, is_same_site(config.entries[place.entry], sub_entry, other))
+        (request, is_same_site(entry, sub_entry, other))
         for name, other in config.entries.items()
-        if (lender := lender_among(ledger.demand.of(name, place.client)))
+        for request in ledger.demand.of(name, place.client)
+        if request.parameters and lacks(frozenset()) and not lacks(request.supplies)
     ]
 
 

@@ -35,9 +35,8 @@ class Supply(StrEnum):
 
     SCITOKEN = auto()
     PROXY = auto()
-    TOKEN_FOR_PROXY = auto()  # A token that may stand in for a proxy at the site.
     COLLECTOR = auto()
-    IDTOKEN = auto()
+    IDTOKEN = auto()  # Or another credential that goes along to the node.
 
 
 @dataclass(frozen=True, slots=True)

@@ -202,24 +202,22 @@ def test_running_pilots_may_be_removed_only_where_the_operator_allows(
     assert request.removal is removal
 
 
-@pytest.mark.parametrize(
-    ("changes", "cause"),
-    [
-        ({"GlideinParamGLIDEIN_Collector": None}, "brings no collector"),
-        ({"GlideinParamGLIDEIN_Collector": "Fake"}, "brings no collector"),
-        ({"secret": {"north.idtoken": None}}, "an IDTOKEN only for an entry with the attribute GLIDEIN_Site"),
-    ],
-)
-def test_an_ad_whose_pilots_could_join_no_pool_is_rejected(inbox, keys, tmp_path, changes, cause):
+def test_an_ad_needs_a_credential_for_its_pool_but_may_leave_the_collector_to_staged_files(
+    inbox, keys, tmp_path
+):
     imported(tmp_path, reconfig(tmp_path))
     (tmp_path / "local.d").mkdir()
     (tmp_path / "local.d/demand.toml").write_text('[[demand]]\ntype = "frontend"\n')
     config = load_config(tmp_path / "broker.toml")
     (source,) = make_sources(config)
     inbox.rules = replace(source.rules(config, config.glideinwms), name="v1@east")
-    ads = cycle(keys[0], group="bad").request("north", 1, **changes), cycle(keys[0]).request("north", 2)
-    assert [each.idle for each in inbox.requests(stamped(*ads))] == [2]
-    assert [cause in each.text for each in inbox.notices] == [True]
+    bad = cycle(keys[0], group="bad").request("north", 1, secret={"north.idtoken": None})
+    good = cycle(keys[0]).request("north", 2, GlideinParamGLIDEIN_Collector=None)
+    at_arc = cycle(keys[0]).request("west", 3, GlideinParamCONTINUE_IF_NO_PROXY="True")
+    assert [each.idle for each in inbox.requests(stamped(bad, good, at_arc))] == [2]
+    causes = {each.entry: each.text for each in inbox.notices}
+    assert "an entry with the attribute GLIDEIN_Site" in causes["north"]
+    assert causes["west"].endswith("it brings no grid_proxy")
 
 
 def test_a_second_frontend_source_is_refused(tmp_path):

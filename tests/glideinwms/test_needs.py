@@ -20,7 +20,11 @@ from tests.glideinwms.factory import CLIENT
 HEAD = rig_module.HEAD.replace('executable = "/bin/true", ', "") + "[glideinwms]\n"
 TOKEN = 'credentials.scitoken_file = "token"\n'
 PROXY = 'credentials.proxy_file = "proxy"\n'
-POOL = 'attributes.GLIDEIN_Collector = "pool.invalid"\n'
+COLLECTOR = 'attributes.GLIDEIN_Collector = "pool.invalid"\n'
+IDTOKEN = 'htcondor.submit.transfer_input_files = "/etc/notes, /etc/credential_pool.idtoken"\n'
+POOL = COLLECTOR + IDTOKEN
+OTHER_PILOT = 'pilot.executable = "/bin/true"\n'
+ARC = "arc ce.invalid"
 WITH_TOKENS = frozenset({Supply.SCITOKEN, Supply.IDTOKEN, Supply.COLLECTOR})
 
 
@@ -50,13 +54,13 @@ class FactoryRig(Rig):
     def __init__(self, folder):
         super().__init__(folder)
         self.frontends, self.sent = Frontends("frontend", None), []
-        self.sources = lambda config: [self.frontends]
+        self.sources, self.make_batch = lambda config: [self.frontends], self._note_batch
 
     def load(self, text):
         self.path.write_text(HEAD + text)
         return load_config(self.path)
 
-    def make_batch(self, config, place, count, batch_id, request):
+    def _note_batch(self, config, place, count, batch_id, request):
         self.sent += [(place.entry, request.parameters if request else {})] * count
         return model_batch(config, place, count, batch_id, request)
 
@@ -69,32 +73,41 @@ class FactoryRig(Rig):
 
 
 @pytest.fixture
-def rig(tmp_path, monkeypatch):
+def rig(tmp_path):
     (tmp_path / "token").write_text("eyJ")
     (tmp_path / "proxy").write_text(proxy(4_000_000_000))
-    made = FactoryRig(tmp_path)
-    monkeypatch.setattr(rig_module, "model_batch", made.make_batch)
-    return made
+    return FactoryRig(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("text", "lacking"),
     [
-        (entry(), "no scitoken and no collector: set credentials.scitoken_file and attributes.GLIDEIN_Coll"),
-        (entry() + TOKEN, "no collector"),
-        (entry() + TOKEN + 'attributes.GLIDEIN_Collector = "Fake"', "no collector"),
+        (entry(), "no scitoken, no collector and no IDTOKEN for its pool: wait until its Frontend has"),
+        (entry() + TOKEN + IDTOKEN, "no collector: wait"),
+        (entry() + TOKEN + IDTOKEN + 'attributes.GLIDEIN_Collector = "Fake"', "no collector"),
+        (entry() + TOKEN + COLLECTOR, "no IDTOKEN for its pool"),
+        (entry() + TOKEN + POOL.replace("credential_", ""), "give the entry a credential_NAME.idtoken"),
         (entry() + PROXY + POOL, "no scitoken"),
         (entry(auth_method="scitoken;project_id") + POOL, "no scitoken"),
-        (entry(auth_method="grid_proxy") + TOKEN + POOL, "no grid_proxy: set credentials.proxy_file"),
         (entry(auth_method="scitoken,grid_proxy") + POOL, "no scitoken or grid_proxy"),
+        (entry(auth_method="grid_proxy", gateway=ARC) + TOKEN + POOL, "no grid_proxy"),
+        (entry(auth_method="grid_proxy+project_id", gateway=ARC) + POOL, "no grid_proxy"),
+        (entry() + OTHER_PILOT, "no scitoken, which pilot.glideinwms.auth_method asks for: give the entry"),
         (entry() + TOKEN + POOL, None),
-        (entry(auth_method="grid_proxy+project_id") + PROXY + POOL, None),
-        (entry(auth_method="scitoken,grid_proxy") + PROXY + POOL, None),
-        (entry(auth_method="grid_proxy") + TOKEN + POOL + 'attributes.CONTINUE_IF_NO_PROXY = "True"', None),
-        (entry(auth_method="key_pair") + POOL, None),
+        (entry(auth_method="grid_proxy") + TOKEN + POOL, None),
+        (entry(auth_method="grid_proxy") + POOL, None),
+        (entry(auth_method="grid_proxy", gateway=ARC) + PROXY + COLLECTOR, None),
+        (entry(auth_method="grid_proxy", gateway=ARC) + POOL + "htcondor.submit.use_scitokens = true", None),
+        (entry(auth_method="scitoken,grid_proxy") + PROXY + COLLECTOR, None),
         (entry() + POOL + """htcondor.submit."+SciTokensFile" = '"/etc/token"'""", None),
-        (entry() + TOKEN + 'pilot.arguments = ["-param_GLIDEIN_Collector", "pool"]', None),
-        (entry() + 'pilot.executable = "/bin/true"', None),
+        (entry() + TOKEN + IDTOKEN + 'pilot.arguments = ["-param_GLIDEIN_Collector", "pool"]', None),
+        (entry() + TOKEN + 'pilot.arguments = ["-clientweb", "http://astro.invalid"]', None),
+        (entry() + TOKEN + 'pilot.glideinwms.files = [{ path = "token", kind = "exec" }]', None),
+        (entry() + TOKEN + COLLECTOR + 'htcondor.submit.transfer_input_files = "/etc/tokens/"', None),
+        (entry() + TOKEN + COLLECTOR + 'htcondor.submit.environment = "X509_USER_PROXY=/site/proxy"', None),
+        (entry() + TOKEN + OTHER_PILOT, None),
+        (entry(auth_method="grid_proxy") + OTHER_PILOT, None),
+        ('[entries.e]\npilot.glideinwms.auth_method = "scitoken"\n' + OTHER_PILOT, None),
     ],
 )
 @simulated
@@ -150,7 +163,7 @@ async def test_a_request_that_is_set_keeps_to_the_entrys_own_pool(rig):
         ({"gateway": "condor other.invalid other.invalid:9619"}, None, "--credentials-from"),
         ({"gateway": "arc other.invalid", "site": "South"}, "e", None),
         ({}, "new", f"no Frontend has a request of {CLIENT} at new"),
-        ({"auth_method": "grid_proxy"}, "e", "the Frontend's request brings no grid_proxy"),
+        ({"auth_method": "grid_proxy", "gateway": ARC}, "e", "the Frontend's request brings no grid_proxy"),
     ],
 )
 @simulated
@@ -166,6 +179,20 @@ async def test_a_disabled_entry_gets_another_sites_tokens_only_if_the_operator_a
         assert (rig.sent, refusal in found) == ([], True)
     else:
         assert (rig.sent, len(rig.jobs())) == ([("new", from_frontend().parameters)], 1)
+
+
+@simulated
+async def test_a_probe_borrows_a_request_that_has_a_token_and_only_for_glidein_startup(rig):
+    busier = replace(from_frontend("old", idle=1), supplies=frozenset({Supply.PROXY, Supply.COLLECTOR}))
+    rig.frontends.requests = [busier, from_frontend()]
+    off = "enabled = false\n"
+    await rig.start(entry() + entry("old", "grid_proxy") + entry("new") + off + entry("other") + OTHER_PILOT)
+    assert await rig.probe("new") is None
+    assert "no scitoken" in await rig.probe("other")
+    rig.frontends.requests = ()
+    await rig.wait(60)
+    assert "probe with --credentials-from an entry where" in await rig.probe("new")
+    assert [each for each in rig.sent if each[0] != "old"] == [("new", from_frontend().parameters)]
 
 
 @simulated

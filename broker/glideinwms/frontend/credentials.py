@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from broker.config.needs import COLLECTOR, auth_clauses, is_collector
+from broker.config.needs import auth_clauses
 from broker.glideinwms.frontend import pickles
 from broker.glideinwms.frontend.files import FILE_NAME
 from broker.glideinwms.frontend.senders import ENCRYPTED, Rejected, Sender, text
-from broker.glideinwms.params import PARAM
 from broker.model.requests import Supply
 
 # By class: the factory's word for the type, and the ending of the file's name.
@@ -74,9 +73,8 @@ def credentials_of(
     supplied = {
         Supply.SCITOKEN: found.scitoken,
         Supply.PROXY: found.proxy,
-        Supply.TOKEN_FOR_PROXY: token_suffices,
-        Supply.COLLECTOR: is_collector(sender.ad.get(PARAM + COLLECTOR)),
-        Supply.IDTOKEN: any(path.suffix == ".idtoken" for path in found.payload),
+        Supply.COLLECTOR: True,  # As a parameter, or in the Frontend's staged files.
+        Supply.IDTOKEN: found.payload,  # With the files of 3.11, a staged script can use any kind.
     }
     found.supplies = frozenset(supply for supply, present in supplied.items() if present)
     return found
