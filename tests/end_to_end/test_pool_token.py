@@ -27,7 +27,8 @@ def test_a_glidein_joins_after_its_first_token_has_expired_and_rejoins_after_the
         end = expiry(token, "scitoken")
         renewing_until(lambda: time.time() > end + 1)
 
-    glidein = {"collector": grid.collector, "token_file": str(token), "settings": ON_LOOPBACK}
+    settings = ON_LOOPBACK | {"CCB_RECONNECT_TIME": 2}  # By default it waits a minute.
+    glidein = {"collector": grid.collector, "token_file": str(token), "settings": settings}
     entry = {
         "backend": "site",
         "limits": {"max_idle": 1, "max_total": 1},
