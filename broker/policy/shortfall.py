@@ -59,22 +59,38 @@ def find_shortfall(requests: Sequence[Request], client: ClientState, stalls: Sta
         met += f" and {counts.in_doubt} await their queue's word"
     else:
         met = f"{counts.idle} of the {idle} idle pilots requested are queued"
-    stalled = min(sum(stalls.idle.values()), idle) if stalls.starting else 0
-    make_up = max(min(idle - counts.idle + stalled, allowed) - short, 0)
-    return Shortfall(short, met, make_up, stalls.starting, _by_request(requests, client, short + make_up))
+    if stalls.in_downtime:
+        met += f"; a downtime stalls {sum(stalls.idle[name] for name in stalls.in_downtime)}"
+    substitutes = _substitutes(requests, client, stalls) if stalls.starting else {}
+    make_up = min(sum(substitutes.values()), allowed - short)
+    by_request = _by_request(requests, client, substitutes) if short + make_up else {}
+    return Shortfall(short, met, make_up, stalls.starting, by_request)
 
 
-def _by_request(requests: Sequence[Request], client: ClientState, wanted: int) -> dict[str, int]:
-    if not wanted or not any(request.tag for request in requests):
+def _substitutes(requests: Sequence[Request], client: ClientState, stalls: Stalls) -> dict[str, int]:
+    """By `Request.tag`: the pilots still wanted in place of stalled ones, up to the request's `idle`."""
+    tags, found = dict.fromkeys(request.tag for request in requests), {}
+    for tag in tags:
+        places = [each for each in client.places if len(tags) == 1 or each.place.request == tag]
+        own = client.counts if len(tags) == 1 else client.tagged(tag)
+        stalled = sum(each.counts.idle for each in places if each.place.sub_entry in stalls.made_up_for())
+        # An effective request's `idle` grows with its surplus, and so would with each substitute.
+        asked, _ = added_up([each for each in client.requests if each.tag == tag])
+        idle, total = added_up([each for each in requests if each.tag == tag])
+        asked = min(asked, idle)
+        most = asked + min(stalled, asked)
+        if total is not None:
+            most = min(most, own.idle + total - own.total)
+        found[tag] = max(most - max(own.idle, asked), 0)
+    return found
+
+
+def _by_request(
+    requests: Sequence[Request], client: ClientState, substitutes: Mapping[str, int]
+) -> dict[str, int]:
+    if not any(request.tag for request in requests):
         return {}
     short = Counter({request.tag: -client.tagged(request.tag).idle for request in requests})
     for request in requests:
         short[request.tag] += request.idle
-    short = +short
-    # Pilots that make up for stalled ones are short in no request; the largest with room takes them.
-    with_room = [
-        each for each in requests if each.total is None or each.total > client.tagged(each.tag).total
-    ]
-    largest = max(with_room or requests, key=lambda request: request.idle).tag
-    short[largest] += max(wanted - short.total(), 0)
-    return short
+    return +short + Counter(substitutes)
