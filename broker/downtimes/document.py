@@ -42,7 +42,9 @@ def parse(body: bytes) -> Element:
     try:
         parser.Parse(body, True)
     except (expat.ExpatError, LookupError, ValueError) as error:  # The last two are for its encoding.
-        raise FeedError(f"its answer is cut short or is not XML: {one_line(str(error))}") from None
+        # GOCDB refuses most queries in plain words, with status 200.
+        said = str(error) if count else body[:_LONGEST_TEXT].decode(errors="replace")
+        raise FeedError(f"its answer is cut short or is not XML: {one_line(said)}") from None
     return builder.close()
 
 

@@ -131,8 +131,10 @@ def _expect_root(root: Element, tag: str, kind: str) -> None:
 
 def _topology_records(root: Element) -> Iterator[Record]:
     _expect_root(root, "Downtimes", "topology")
+    if not len(_children(root, *_TOPOLOGY_SECTIONS)):  # With no downtimes, the server still sends them.
+        raise FeedError("its <Downtimes> is empty: it lacks even <CurrentDowntimes>")
     # The server may have sorted them into its sections some time ago, so only their own times count.
-    for section in _children(root, *_TOPOLOGY_SECTIONS):
+    for section in root:
         for downtime in _children(section, "Downtime"):
             record = Record(
                 id=text_of(downtime, "ID"),

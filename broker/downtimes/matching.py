@@ -34,6 +34,10 @@ class Matcher:
                 if not hosts:
                     self._hostless.add((entry.name, sub.name))
 
+    def entries(self) -> set[str]:
+        """Those that a feed could close."""
+        return {name for subs in (*self._by_host.values(), *self._by_name.values()) for name, _ in subs}
+
     def closures(self, feed: DowntimeFeed, announcements: Iterable[Announcement]) -> Iterator[Closure]:
         """One for each sub-entry that a downtime closes, or one for the entry if it closes them all."""
         down: dict[tuple[Announcement, str], set[str]] = defaultdict(set)

@@ -14,7 +14,7 @@ from broker.downtimes.formats import Reading
 from broker.downtimes.matching import Matcher
 from broker.engine.parts import Service
 from broker.model.controls import Closure, signature
-from broker.model.units import format_time
+from broker.model.units import format_duration, format_time
 from broker.state.ledger import Ledger
 
 log = structlog.get_logger()
@@ -30,7 +30,6 @@ class _Attempt:
     began: float = -inf  # Monotonic.
     reading: Reading | None = None
     problem: str | None = None
-    timed_out: bool = False
 
 
 class DowntimeFeeds(Service):
@@ -39,11 +38,17 @@ class DowntimeFeeds(Service):
     def __init__(self, ledger: Ledger, shadow: bool) -> None:
         super().__init__(ledger, shadow)
         self._latest: dict[DowntimeFeed, _Attempt] = {}
-        self._matcher: Matcher | None = None
+        self._overdue: set[DowntimeFeed] = set()  # Slower than `FIRST_WAIT`, and so read again at once.
+        self._last_matcher: Matcher | None = None
         self._reloaded = asyncio.Event()
 
     async def prepare(self, config: Config) -> None:
-        await asyncio.gather(*(self._read(feed, FIRST_WAIT) for feed in set(config.downtime_feeds)))
+        # A shadow holds up no pilot, and `plan` has no later chance to read.
+        waits = {
+            feed: reader.TIMEOUT if self.shadow and self._is_awaited(feed) else FIRST_WAIT
+            for feed in config.downtime_feeds
+        }
+        await asyncio.gather(*(self._read(feed, wait) for feed, wait in waits.items()))
         self._apply()
 
     def reconfigure(self) -> None:
@@ -60,8 +65,7 @@ class DowntimeFeeds(Service):
                     task.cancel()
 
     async def _follow(self, feed: DowntimeFeed) -> None:
-        # The read before the first plan had little time, so one that ran out of it is repeated at once.
-        due = self._latest.get(feed, _Attempt()).timed_out
+        due = feed in self._overdue
         while True:
             if due:
                 await self._read(feed, reader.TIMEOUT)
@@ -76,11 +80,20 @@ class DowntimeFeeds(Service):
             if problem := attempt.reading.problem:
                 attempt.problem = f"in this downtime feed, {problem}"
         except FeedError as error:
-            attempt.problem = f"this downtime feed cannot be read, so what it last said stands: {error}"
-            attempt.timed_out = isinstance(error, reader.TooSlow)
+            if isinstance(error, reader.TooSlow) and timeout < reader.TIMEOUT:
+                self._overdue.add(feed)
+                return
+            known = feed.url in self.ledger.announcements.by_url
+            result = "what it last said stands" if known else "none of its downtimes is known"
+            attempt.problem = f"this downtime feed cannot be read, so {result}: {error}"
+        self._overdue.discard(feed)
         # A reload's read may have overtaken this one.
         if attempt.began >= self._latest.get(feed, _Attempt()).began:
             self._latest[feed] = attempt
+
+    def _is_awaited(self, feed: DowntimeFeed) -> bool:
+        """Nothing of it is stored, and its first read has neither answered nor failed."""
+        return feed not in self._latest and feed.url not in self.ledger.announcements.by_url
 
     def _apply(self) -> None:
         """Goes by the configuration in force, so a reload that is refused changes nothing."""
@@ -94,6 +107,7 @@ class DowntimeFeeds(Service):
         for event, changed in (("downtime withdrawn or changed", ended), ("downtime announced", begun)):
             for each in changed:
                 log.info(event, scope=each.scope, start=format_time(each.start), set=signature(each))
+        self._hold_back(next(filter(self._is_awaited, feeds), None))
 
         problems = {f.url: (f, text) for f in feeds if (text := self._latest.get(f, _Attempt()).problem)}
         for fault in ledger.faults:
@@ -103,13 +117,26 @@ class DowntimeFeeds(Service):
             entries = {each.scope.entry for each in closures[feed] if each.scope.entry}
             ledger.faults.report("feed", url, problem, entries=entries)
 
+    def _hold_back(self, feed: DowntimeFeed | None) -> None:
+        """The entries that a feed could close wait for its first answer."""
+        awaited = {}
+        if feed:
+            text = f"the {feed.type} feed {feed.url} has {format_duration(reader.TIMEOUT)} for a first answer"
+            awaited = dict.fromkeys(self._matcher().entries(), text)
+        if awaited != self.ledger.announcements.awaited:
+            self.ledger.announcements.awaited = awaited
+            self.ledger.marks.mark_everything()
+
+    def _matcher(self) -> Matcher:
+        if self._last_matcher is None or self._last_matcher.config is not self.ledger.config:
+            self._last_matcher = Matcher(self.ledger.config)
+        return self._last_matcher
+
     def _closures(self, feed: DowntimeFeed) -> list[Closure]:
         ledger, attempt = self.ledger, self._latest.get(feed, _Attempt())
         known = ledger.announcements.by_url.get(feed.url, [])
         if attempt.reading:
             known, attempt.reading = attempt.reading.after(known), None
             ledger.announcements.put(feed.url, known)
-        if self._matcher is None or self._matcher.config is not ledger.config:
-            self._matcher = Matcher(ledger.config)
         now = ledger.clock.time()
-        return list(self._matcher.closures(feed, (each for each in known if each.until > now)))
+        return list(self._matcher().closures(feed, (each for each in known if each.until > now)))

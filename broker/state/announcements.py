@@ -16,7 +16,7 @@ class Announcements:
         self.awaited: dict[str, str] = {}
 
     def put(self, url: str, announcements: list[Announcement]) -> None:
-        if announcements != self.by_url.get(url, []):
+        if announcements != self.by_url.get(url):
             self.by_url[url] = announcements
             self._journal.note("feed", url, announcements)
 

@@ -1,7 +1,5 @@
-"""The engine in virtual time, with a real feed on loopback."""
+"""How downtimes follow their feed, and operators' overrules."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
@@ -9,85 +7,18 @@ import pytest
 from broker import parts
 from broker.config.errors import ConfigError
 from broker.downtimes.findings import findings
-from broker.downtimes.service import FIRST_WAIT, DowntimeFeeds
+from broker.downtimes.reader import TIMEOUT
+from broker.downtimes.service import FIRST_WAIT
 from broker.engine import Broker
-from broker.engine.commands.closures import Cancellation, Downtime
-from broker.engine.commands.controls import Target, Temporary
-from broker.engine.commands.models import Explained
-from broker.engine.commands.tokens import Caller
+from broker.engine.commands.closures import Downtime
+from broker.engine.commands.controls import Temporary
 from broker.engine.sources import LedgerView
-from broker.process import http
 from broker.simulator.virtual import MONDAY
 from broker.status import views
 from broker.store import tables
-from tests.downtimes.feed import HANGS, downtime, gocdb, service, topology
-from tests.engine.rig import Rig, simulated
-
-ANN = Caller("ann")
-HOUR = 3600
-POLL = 51  # Five of the rig's intervals, and a little.
-A = "entries/e/sub_entries/a"
-
-
-def entry(name="e", gateways="abc", keys=""):
-    subs = (f'sub_entries.{g}.htcondor.grid_resource = "condor {g}.test {g}.test:9619"\n' for g in gateways)
-    return f"[entries.{name}]\n{keys}\n{''.join(subs)}"
-
-
-def down(host="a.test", start=0, end=2, **keys):
-    return downtime(host, MONDAY + start * HOUR, MONDAY + end * HOUR, **keys)
-
-
-class FeedRig(Rig):
-    def __init__(self, folder, server):
-        super().__init__(folder)
-        (folder / "state").mkdir()
-        self.server = server
-        self.feeds = f'[[downtime_feeds]]\ntype = "topology"\nurl = "{server.url}"\n'
-
-    def load(self, text):
-        return super().load(text + self.feeds)
-
-    def make_engine(self, config):
-        super().make_engine(config)
-        self.engine._services.append(DowntimeFeeds(self.ledger, self.shadow))
-
-    async def announce(self, *downtimes):
-        self.server.answer = topology(*downtimes)
-        await self.wait(POLL)
-
-    async def command(self, name, scope, how=None, **query):
-        broker = await Broker.open(self.engine, None)
-        if name == "cancel":
-            return await broker.cancel_downtime(ANN, Cancellation(scope=[scope], **query))
-        return await getattr(broker, name)(ANN, Target(scope=[scope], **query), how or Explained())
-
-    async def why(self, code):
-        found = (await views.why(await Broker.open(self.engine, None), "e")).findings
-        return [each.text for each in found if each.code == code]
-
-    def closed(self):
-        """Each downtime, with its hours since the start."""
-        return sorted(
-            (each.scope, (each.start - MONDAY) / HOUR, (each.until - MONDAY) / HOUR)
-            for each in self.ledger.controls
-        )
-
-
-@pytest.fixture
-def rig(tmp_path, server, monkeypatch):
-    real = http.call
-
-    async def call(*arguments, **keys):
-        """Virtual time stands still while the real call is made."""
-        if server.answer is HANGS:
-            await asyncio.Event().wait()
-        with ThreadPoolExecutor() as thread:
-            return thread.submit(asyncio.run, real(*arguments, **keys)).result()
-
-    monkeypatch.setattr(http, "call", call)
-    server.answer = topology(down())
-    return FeedRig(tmp_path, server)
+from tests.downtimes.feed import HANGS, gocdb, service, topology
+from tests.downtimes.rig import HOUR, POLL, A, FeedRig, down, entry
+from tests.engine.rig import simulated
 
 
 @pytest.mark.parametrize("selection", ["depth-fill", "glideinwms"])
@@ -170,7 +101,9 @@ async def test_a_downtime_closes_only_what_is_down(rig, answer, closed):
 
 
 @pytest.mark.parametrize(
-    "answer", [500, "", topology(down())[:-20], HANGS], ids=["500", "empty", "cut", "hangs"]
+    "answer",
+    [500, "", "<Downtimes/>", topology(down())[:-20], HANGS],
+    ids=["500", "empty", "no sections", "cut", "hangs"],
 )
 @simulated
 async def test_a_failing_feed_keeps_what_was_known_also_across_a_restart(rig, answer):
@@ -184,6 +117,7 @@ async def test_a_failing_feed_keeps_what_was_known_also_across_a_restart(rig, an
     await rig.wait(FIRST_WAIT)
     await rig.ask(6)
     assert (rig.spread(), rig.closed()) == ({"b": 3, "c": 3}, [(A, 0, 2), ("entries/new", 0, 2)])
+    await rig.wait(TIMEOUT)
     [warning] = (await views.warnings(await Broker.open(rig.engine, None))).warnings
     assert warning.code == "feed"
 
@@ -193,12 +127,50 @@ async def test_a_failing_feed_keeps_what_was_known_also_across_a_restart(rig, an
 
 
 @simulated
-async def test_a_feed_that_missed_the_first_plan_is_read_again_at_once(rig):
+async def test_only_entries_that_a_slow_feed_could_close_wait_for_its_first_answer(rig):
+    rig.delay = 20
+    await rig.start(entry() + entry("hostless", ""))
+    await rig.ask(6)
+    await rig.ask(1, "hostless")
+    await rig.wait(FIRST_WAIT)
+    assert (rig.spread("entry"), list(rig.ledger.faults)) == ({"hostless": 1}, [])
+    assert rig.server.url in (await rig.why("feed"))[0]
+    await rig.wait(rig.delay)
+    assert rig.spread() == {"default": 1, "b": 3, "c": 3}
+
+
+@simulated
+async def test_a_feed_that_never_answers_holds_entries_back_only_once(rig):
     rig.server.answer = HANGS
     await rig.start(entry())
-    rig.server.answer = topology(down())
+    await rig.ask(3)
+    await rig.wait(FIRST_WAIT + TIMEOUT)
+    assert len(rig.jobs()) == 3
+    assert "none of its downtimes is known" in next(iter(rig.ledger.faults)).text
+    await rig.engine.reload(rig.load(entry()))
+    await rig.ask(6)
+    assert len(rig.jobs()) == 6
+
+
+@simulated
+async def test_a_restart_goes_by_the_stored_answer_of_a_slow_feed_and_reads_it_again_at_once(rig):
+    rig.server.answer = topology()
+    await rig.start(entry())
+    rig.server.answer, rig.delay = topology(down()), 20
+    await rig.restart()
     await rig.wait(FIRST_WAIT)
-    assert (rig.closed(), list(rig.ledger.faults)) == ([(A, 0, 2)], [])
+    await rig.ask(3)
+    assert len(rig.jobs()) == 3
+    await rig.wait(rig.delay)
+    assert rig.closed() == [(A, 0, 2)]
+
+
+@simulated
+async def test_a_plan_waits_for_the_first_answer_of_a_slow_feed(rig):
+    rig.delay, rig.shadow = 20, True
+    rig.make_engine(rig.load(entry()))
+    await rig.engine.run_once()
+    assert rig.closed() == [(A, 0, 2)]
 
 
 @simulated
@@ -318,6 +290,15 @@ async def test_lifting_a_pause_does_not_overrule_a_feed(rig):
     reply = await rig.command("resume", "*")
     assert rig.closed() == [("entries/e", 0, 2)]
     assert reply.warnings == ["entries/e: a downtime that a feed announced stays; repeat this to overrule it"]
+
+
+@pytest.mark.parametrize("command", ["resume", "cancel"])
+@simulated
+async def test_a_command_for_the_entry_says_how_to_overrule_a_gateways_downtime(rig, command):
+    await rig.start(entry() + entry("other", "a"))
+    reply = await rig.command(command, "e")
+    assert reply.warnings == [f"{A}: a downtime that a feed announced stays; name this scope to overrule it"]
+    assert (await rig.command(command, "other")).warnings[1:] == []
 
 
 async def test_a_live_check_counts_the_outages_that_match(tmp_path, server):

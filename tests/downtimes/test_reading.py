@@ -100,11 +100,25 @@ async def test_gocdbs_pages_are_read_to_the_end_from_the_configured_server(serve
     assert [each.host for each in reading.outages] == ["a", "b"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        ("topology", topology()),
+        ("gocdb", '<?xml version="1.0" encoding="UTF-8"?>\n<results/>\n'),
+        ("gocdb", "<results><meta><count>0</count></meta></results>"),
+    ],
+)
+def test_what_a_server_sends_when_nothing_is_down_withdraws_every_downtime(kind, body):
+    assert page(kind, body).after(page("topology", GOOD).outages) == []
+
+
 ENTITIES = '<!DOCTYPE Downtimes [<!ENTITY a "aaaa"><!ENTITY b "&a;&a;&a;">]><Downtimes>&b;</Downtimes>'
 FIRST_PAGE = gocdb([service("a")], NOW, END, next_page="?next_cursor=7")
 REFUSED = {
     "an error status": ("topology", 503, "HTTP status 503"),
     "no bytes": ("topology", "", "is empty"),
+    "no sections": ("topology", "<Downtimes>\n</Downtimes>", "is empty"),
+    "a refusal in words": ("gocdb", "Unable to find method: get_downtimes", "not XML.*Unable to find method"),
     "cut short": ("topology", GOOD[:-30], "cut short"),
     "JSON": ("topology", '{"downtimes": []}', "not XML"),
     "an unknown encoding": ("topology", GOOD.replace("utf-8", "nonsense"), "not XML"),

@@ -25,6 +25,7 @@ from broker.engine.commands.selection import Selection, entries_in, select
 from broker.engine.commands.tokens import Caller
 from broker.engine.orders import TAKE_NO_ORDERS
 from broker.engine.upkeep import count_closed
+from broker.model import scopes
 from broker.model.controls import IN_FILE, Closure, ClosureKind, Occurrence, end_of
 from broker.model.recurrence import Recurrence
 from broker.model.scopes import Scope
@@ -93,6 +94,7 @@ class ClosureCommands(ControlCommands):
                 if downtime.every and not where.every:
                     edit.warn(f"this ends the whole series, every {downtime.every}", downtime.scope)
         _overrule(edit, downtimes, named=where.start is not None)
+        self._point_to_sub_entries(edit, begun_only=False)
         return await self._conclude(edit, "cancel downtime", where.reason)
 
     async def resume(self, caller: Caller, where: Target, how: Explained) -> Change:
@@ -109,7 +111,22 @@ class ClosureCommands(ControlCommands):
                         text = f"the downtime every {begun.every} is back at {format_time(then.start)}"
                         edit.warn(f"only the present window is lifted, and {text}", begun.scope)
         _overrule(edit, active, named=False)
+        self._point_to_sub_entries(edit, begun_only=True)
         return await self._conclude(edit, "resume", how.reason)
+
+    def _point_to_sub_entries(self, edit: Edit, *, begun_only: bool) -> None:
+        """A feed chooses a downtime's scope, so an operator may not expect it at a sub-entry."""
+        selected = set(edit.selected)
+        for each in edit.controls:
+            if (
+                isinstance(each, Occurrence)
+                and each.announcement
+                and (each.active or not begun_only)
+                and each.scope not in selected
+                and scopes.entry(each.scope.entry or "") in selected
+            ):
+                text = "a downtime that a feed announced stays; name this scope to overrule it"
+                edit.warn(text, each.scope)
 
     async def _close(self, caller: Caller, where: Target, closure: Closure) -> Change:
         selected = await select(self.engine, where)
