@@ -6,6 +6,7 @@ import pytest
 
 from broker.engine.commands.closures import Downtime
 from broker.engine.commands.controls import Temporary
+from broker.model.pilots import State
 from broker.model.requests import Reading, Request
 from broker.simulator.virtual import MONDAY
 from tests.downtimes.feed import topology
@@ -92,6 +93,8 @@ async def test_each_request_with_pilots_of_its_own_is_made_up_for_once(rig, caus
     await rig.start(entry(gateways="a"))
     await rig.wait(60)
     await rig.engine.reload(rig.load(entry(gateways="ab")))
+    rig.site("b", slots=1)
     await (rig.announce(down()) if cause == "downtime" else rig.wait(HOUR / 2))
     await rig.wait(300)
-    assert (rig.spread(), rig.spread("request")) == ({"a": 4, "b": 4}, {"big": 6, "small": 2})
+    assert rig.spread(state=State.IDLE) == {"a": 4, "b": 4}
+    assert rig.spread("request", State.IDLE) == {"big": 6, "small": 2}
