@@ -52,6 +52,8 @@ class DowntimeFeeds(Service):
         self._apply()
 
     def reconfigure(self) -> None:
+        feeds = self.ledger.config.downtime_feeds
+        self._latest = {feed: attempt for feed, attempt in self._latest.items() if feed in feeds}
         self._apply()
         self._reloaded.set()
 

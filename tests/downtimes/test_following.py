@@ -140,6 +140,18 @@ async def test_only_entries_that_a_slow_feed_could_close_wait_for_its_first_answ
 
 
 @simulated
+async def test_a_feed_that_a_reload_puts_back_is_awaited_again(rig):
+    await rig.start(entry())
+    feeds, rig.feeds = rig.feeds, ""
+    await rig.engine.reload(rig.load(entry()))
+    rig.feeds, rig.delay = feeds, 20
+    await rig.engine.reload(rig.load(entry()))
+    await rig.ask(6)
+    await rig.wait(rig.delay)
+    assert rig.spread() == {"b": 3, "c": 3}
+
+
+@simulated
 async def test_a_feed_that_never_answers_holds_entries_back_only_once(rig):
     rig.server.answer = HANGS
     await rig.start(entry())
