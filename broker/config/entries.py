@@ -120,7 +120,30 @@ class EntryBuilder:
             self._validator.report(origin.at("credentials", "oauth"), text)
 
     def _sub_entry(self, entry: str, name: str, entry_raw: Raw, raw: Raw, origin: Origin) -> SubEntry | None:
-        launches = self._launches.at(entry_raw, raw, {"entry": entry, "sub_entry": name}, origin)
+        found = self._backends_of(raw, origin)
+        audience = self._types[found[1]]().audience(found[2]) if found else None
+        launches = self._launches.at(entry_raw, raw, {"entry": entry, "sub_entry": name}, origin, audience)
+        if not found:
+            return None
+        backends, first, options = found
+        accounting = with_default(raw.get("accounting", {}), options)
+        return SubEntry(
+            name,
+            backends,
+            options,
+            launches,
+            enabled=raw.get("enabled", True),
+            limits=self._validator.or_default(Limits, raw.get("limits", {})),
+            groups=tuple(dict.fromkeys(map(str, [*entry_raw.get("groups", ()), *raw.get("groups", ())]))),
+            cluster=str(raw["cluster"]) if "cluster" in raw else None,
+            accounting=self._validator.or_default(EntryAccounting, accounting) if accounting else None,
+            options_by_client=self._options_by_client(
+                first, raw.get(first, {}), entry_raw.get("clients", {})
+            ),
+        )
+
+    def _backends_of(self, raw: Raw, origin: Origin) -> tuple[tuple[str, ...], str, Table] | None:
+        """Their names, their type, and the table of that type."""
         if "backend" not in raw:
             self._validator.report(origin.at("backend"), "is missing: name one of the [backends] tables")
             return None
@@ -133,25 +156,8 @@ class EntryBuilder:
             text = f"back ends in a list must be of one type, not {first} and {' and '.join(others)}"
             self._validator.report(origin.at("backend"), text)
             return None
-        backend_type = self._types[first]()
-        options = self._validator.validate(backend_type.Options, raw.get(first, {}), origin.at(first))
-        if options is None:
-            return None
-        accounting = with_default(raw.get("accounting", {}), options)
-        return SubEntry(
-            name,
-            backends,
-            options,
-            self._launches.for_gateway(launches, lambda: backend_type.audience(options)),
-            enabled=raw.get("enabled", True),
-            limits=self._validator.or_default(Limits, raw.get("limits", {})),
-            groups=tuple(dict.fromkeys(map(str, [*entry_raw.get("groups", ()), *raw.get("groups", ())]))),
-            cluster=str(raw["cluster"]) if "cluster" in raw else None,
-            accounting=self._validator.or_default(EntryAccounting, accounting) if accounting else None,
-            options_by_client=self._options_by_client(
-                first, raw.get(first, {}), entry_raw.get("clients", {})
-            ),
-        )
+        options = self._validator.validate(self._types[first]().Options, raw.get(first, {}), origin.at(first))
+        return None if options is None else (backends, first, options)
 
     def _options_by_client(
         self, type_name: str, shared: Raw, at_entry: Mapping[str, Raw]

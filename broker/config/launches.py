@@ -1,7 +1,7 @@
 """Merges the `pilot` and `credentials` tables of a sub-entry with those of each client."""
 
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +30,12 @@ def _with_memory(pilot: PilotSettings) -> PilotSettings:
     return pilot
 
 
+def _without_oauth(raw: Raw) -> Raw:
+    return raw | {
+        "credentials": {key: each for key, each in raw.get("credentials", {}).items() if key != "oauth"}
+    }
+
+
 class _SecretFile(Table):
     client_secret_file: FilePath
 
@@ -47,33 +53,38 @@ class Launches:
         for raw in self._clients.values():
             self._note_secret_file(raw)
 
-    def at(self, entry: Raw, sub_entry: Raw, names: dict[str, str], origin: Origin) -> dict[str, Launch]:
-        """By client. `sub_entry` is merged with its entry; `names` fill placeholders such as {entry}."""
+    def at(
+        self, entry: Raw, sub_entry: Raw, names: dict[str, str], origin: Origin, audience: str | None
+    ) -> dict[str, Launch]:
+        """By client. `sub_entry` is merged with its entry; `names` fill placeholders such as {entry}.
+
+        `audience` is the gateway's. Without one, pilots pass no CE and `oauth` is left out.
+        """
         base, allowed = only(sub_entry, *LAUNCH_KEYS), entry.get("allowed_clients")
         own = _client_layers(entry.get("clients", {}))
-        key = frozen([base, own, allowed])
+        key = frozen([base, own, allowed, bool(audience)])
         if key not in self._tables:
             layers = {ANY_CLIENT: base}
             for client in self._clients | own:
                 if allowed is None or client in allowed:
                     layers[client] = merged(merged(base, self._clients.get(client, {})), own.get(client, {}))
+            for client, raw in layers.items():
+                self._note_secret_file(raw)
+                layers[client] = raw if audience else _without_oauth(raw)
             self._tables[key] = self._make(layers, origin)
-        return {client: self._filled(launch, names) for client, launch in self._tables[key].items()}
-
-    def for_gateway(
-        self, launches: dict[str, Launch], audience: Callable[[], str | None]
-    ) -> dict[str, Launch]:
-        """Turns each `oauth` into a token file. Pilots that go to no CE get no such token."""
+        launches = {client: self._filled(launch, names) for client, launch in self._tables[key].items()}
+        if not audience:
+            return launches
         return {client: self._with_token(launch, audience) for client, launch in launches.items()}
 
-    def _with_token(self, launch: Launch, audience: Callable[[], str | None]) -> Launch:
+    def _with_token(self, launch: Launch, audience: str) -> Launch:
+        """Turns `oauth` into a token file."""
         if not (isinstance(launch.credentials, CredentialsTable) and (oauth := launch.credentials.oauth)):
             return launch
-        client, gateway = OAuthClient(oauth.issuer, oauth.client_id, oauth.client_secret_file), audience()
-        grant = Grant(client, oauth.audience or gateway) if gateway else None
-        token_file = grant.file(self._state_dir) if grant else None
+        client = OAuthClient(oauth.issuer, oauth.client_id, oauth.client_secret_file)
+        grant = Grant(client, oauth.audience or audience)
         credentials = Credentials.model_construct(
-            scitoken_file=token_file, proxy_file=launch.credentials.proxy_file
+            scitoken_file=grant.file(self._state_dir), proxy_file=launch.credentials.proxy_file
         )
         return self._share(Launch(launch.pilot, credentials, grant))
 
@@ -93,7 +104,6 @@ class Launches:
             return None
 
         for client, raw in layers.items():
-            self._note_secret_file(raw)
             pilot = validated(PilotSettings, "pilot", client)
             schema = CredentialsTable if "oauth" in raw.get("credentials", {}) else Credentials
             if (credentials := validated(schema, "credentials", client)) and pilot and pilot.payload:

@@ -76,7 +76,10 @@ class Gates:
         if not probe and not sub.enabled:
             return Reason("disabled", scopes.sub_entry(name, sub.name), f"{sub.name} is disabled in the file")
         if (launch := sub.launch(client)) is None:
-            return Reason("disabled", scopes.entry_client(name, client), f"no pilot is set for {client}")
+            text = f"no pilot is set for {client}"
+            if any(each.oauth for each in sub.launches.values()):
+                text += ", or its credentials.oauth lacks issuer, client_id or client_secret_file"
+            return Reason("disabled", scopes.entry_client(name, client), text)
         return self._closure(place, launch.pilot.walltime) if self._snapshot.closures and not probe else None
 
     def _closure(self, place: Place, walltime: float | None) -> Reason | None:

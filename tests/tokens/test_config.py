@@ -63,6 +63,15 @@ def test_a_client_may_complete_what_the_defaults_begin(load):
     assert config.entries["e"].sub_entries["default"].launch("stranger") is None
 
 
+@pytest.mark.parametrize("allowed", ["", 'allowed_clients = ["b"]'])
+def test_pilots_that_pass_no_ce_need_no_complete_table(load, allowed):
+    config = load(f"""credentials.oauth.issuer = "https://iam.example.org"
+        {CE}[entries.direct]\n{allowed}\n[clients.b]\npilot.cpus = 2\n[clients.c]
+        credentials.oauth = {{ client_id = "c", client_secret_file = "secret" }}""")
+    launch = config.entries["direct"].sub_entries["default"].launch("b")
+    assert (launch.pilot.cpus, launch.credential_files) == (2, [])
+
+
 def test_an_entry_may_complete_what_a_client_begins(load):
     config = load(f"""{CE}clients.c.credentials.oauth = {{ client_id = "c", client_secret_file = "secret" }}
         [clients.c]

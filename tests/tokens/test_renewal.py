@@ -172,6 +172,16 @@ async def test_an_audience_that_is_refused_closes_only_its_gateway(rig, status):
 
 
 @simulated
+async def test_a_client_that_does_not_complete_the_table_is_told_so(rig):
+    await rig.start(
+        entry().replace("credentials.oauth", "clients.other.credentials.oauth", 1)
+        + 'credentials.oauth.client_id = "id"'
+    )
+    await rig.ask(1)
+    assert (rig.jobs(), "its credentials.oauth lacks" in rig.reason().text) == ([], True)
+
+
+@simulated
 async def test_a_new_secret_needs_no_reload(rig):
     await rig.start(entry())
     rig.issuer.secret = "rotated"
