@@ -58,7 +58,7 @@ format: .venv/has-tools
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
-wheel: .venv/has-tools
+wheel: .venv/has-builders
 	$(BIN)/python -m hatchling build --directory '$(DIST)'
 
 packages: wheel
@@ -79,6 +79,10 @@ $(BIN)/pip:
 .venv/has-broker: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo 'Installing pilot-broker in .venv'
 	@$(BIN)/python $(INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+.venv/has-builders: constraints.txt | $(BIN)/pip
+	@$(BIN)/python $(INSTALL) --constraint constraints.txt hatchling uv
 	@touch $@
 
 .venv/has-tools: pyproject.toml constraints.txt | $(BIN)/pip

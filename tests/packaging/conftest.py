@@ -17,7 +17,7 @@ def dist(tmp_path_factory, program):
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not list(folder.glob("*.deb")):
-            run("make", "-C", ROOT, "--old-file=.venv/has-tools", "packages", f"DIST={folder}")
+            run("make", "-C", ROOT, "--old-file=.venv/has-builders", "packages", f"DIST={folder}")
     return folder
 
 
