@@ -40,12 +40,12 @@ def install_service(
 
 
 def _files(command: Path) -> dict[Path, str]:
-    def read(name: str | Path) -> str:
+    def read(name: str) -> str:
         return (DEPLOY / name).read_text(encoding="utf-8")
 
     in_unit = '"' + str(command).replace("%", "%%") + '"'
     unit = read("pilot-broker.service").replace(_COMMAND_IN_UNIT, in_unit)
-    drop_ins = sorted(path.relative_to(DEPLOY) for path in DEPLOY.glob("drop-ins/*.conf"))
+    drop_ins = sorted(f"drop-ins/{path.name}" for path in DEPLOY.glob("drop-ins/*.conf"))
     return {
         Path("etc/systemd/system/pilot-broker.service"): unit,
         Path("etc/sysusers.d/pilot-broker.conf"): read("pilot-broker.sysusers"),
