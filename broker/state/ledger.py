@@ -65,6 +65,8 @@ class Ledger:
         self.work = WorkLog(self.journal, saved)
         self.trackers: dict[str, Tracker] = {}
         self.renews: dict[str, Callable[[Table], bool]] = {}  # Each back end's `Backend.renews`.
+        # By back end and batch: renewed pool tokens that are to reach glideins through their collectors.
+        self.sealed_tokens: dict[str, dict[str, tuple[Place, str]]] = {}
         # Since the daemon started, by entry and by "submitted", "refused", "started" or an outcome.
         self.event_counts: Counter[tuple[str, str]] = Counter()
         self.latest_ended: deque[Pilot] = deque(maxlen=_ENDED_KEPT)  # The newest first, for sources.
