@@ -18,9 +18,10 @@ from broker.process.http import HttpError, Reply, call
 from broker.state.credentials import claims_of, time_claim
 from broker.tokens.files import FileThread
 
-# An HTCondor-CE lets a token write only if it has all of the last three.
+# An HTCondor-CE takes a job only from a token that has all of the last three.
 SCOPES = ("compute.read", "compute.create", "compute.modify", "compute.cancel")
 TIMEOUT = 20.0
+AT_ONCE = 8  # Requests of one client.
 ASSUMED_LIFETIME = 1200.0  # For a token that states none.
 
 _LONGEST_LIFETIME = 365 * 86400.0
@@ -28,7 +29,9 @@ _LONGEST_REPLY = 256 * 1024
 _LONGEST_SECRET = 4096
 _LONGEST_QUOTE = 300
 _SECRET_PART = 8  # Characters. An issuer may repeat a secret cut short.
+_SHORT_SECRET = 3  # Characters. So few also occur inside words, by chance.
 _JWT = re.compile(r"[\w-]+\.[\w-]+\.[\w-]+", re.ASCII)
+_ECHOED_TOKEN = re.compile(r"eyJ[\w.-]+", re.ASCII)  # JSON in base64 begins so.
 _ABOUT_THE_CLIENT = ("invalid_client", "unauthorized_client", "unsupported_grant_type")
 
 
@@ -69,9 +72,6 @@ class Issuer:
             return await self._request(self._endpoint, secret, audience, now)
         except AudienceError:
             raise
-        except UnicodeError:  # From the resolver, for a host name such as "a..b".
-            self._endpoint = None
-            raise TokenError("its address or its token_endpoint has no valid host name") from None
         except (HttpError, TokenError) as error:
             self._endpoint = None  # It may have moved.
             raise TokenError(str(error)) from None
@@ -164,7 +164,8 @@ def _checked(
     # The reply need not repeat scopes that it grants as asked, but either place may show that one is gone.
     stated = [_words(each["scope"]) for each in (granted, claims) if each.get("scope") is not None]
     if missing := [scope for scope in SCOPES if any(scope not in each for each in stated)]:
-        raise AudienceError(f"its token for {client_id} lacks the scope {' and '.join(missing)}")
+        text = f"its token for {client_id} lacks scopes that pilots need at a CE"
+        raise AudienceError(f"{text}: allow it {' and '.join(missing)} at the issuer")
     if audience not in (named := _words(claims.get("aud", ""))):
         found = f"the audience {_quoted(' '.join(named), secrets)}" if named else "no audience"
         raise AudienceError(f"its token for {client_id} has {found} in place of the gateway's")
@@ -187,11 +188,14 @@ def _words(claim: object) -> list[str]:
 
 
 def _quoted(said: str, secrets: tuple[str, ...] = ()) -> str:
-    """The issuer's words as one short line, without any part of a secret that it may have repeated."""
+    """The issuer's words as one short line, without a token or any part of a secret that it repeats."""
+    said = _ECHOED_TOKEN.sub("***", said)
     letters = [each if each.isprintable() else " " for each in said[:_LONGEST_QUOTE]]
     for secret in secrets:
         size = min(_SECRET_PART, len(secret))
         for start in range(len(letters)):
-            if len(part := said[start : start + size]) == size and part in secret:
-                letters[start : start + size] = ["\0"] * size
+            end = start + size
+            in_word = said[start - 1 : start].isalpha() or said[end : end + 1].isalpha()
+            if end <= len(said) and said[start:end] in secret and not (in_word and size <= _SHORT_SECRET):
+                letters[start:end] = ["\0"] * size
     return '"' + " ".join(re.sub("\0+", "***", "".join(letters)).split()) + '"'

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from broker.state.clock import Clock, SteadyClock, wait_for
 from broker.tokens import files
-from broker.tokens.issuer import ASSUMED_LIFETIME, AudienceError, Issuer, TokenError
+from broker.tokens.issuer import ASSUMED_LIFETIME, AT_ONCE, AudienceError, Issuer, TokenError
 from broker.tokens.needs import Record
 
 _RENEW_AT = 0.5, 0.6  # Parts of a lifetime. The spread lets hundreds of gateways drift apart.
 _SHORTEST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
-_AT_ONCE = 8
 
 
 @dataclass(slots=True, eq=False)
@@ -112,7 +111,7 @@ class Renewer:
         waiting = iter(sorted(tokens, key=lambda each: (each.failures, each.expires)))
         await self._renew(next(waiting))
         async with asyncio.TaskGroup() as workers:
-            for _ in range(_AT_ONCE):
+            for _ in range(AT_ONCE):
                 workers.create_task(self._work(waiting))
 
     async def _work(self, waiting: Iterator[TokenFile]) -> None:

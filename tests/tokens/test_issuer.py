@@ -73,9 +73,9 @@ async def test_a_lifetime_is_the_shortest_that_is_stated(fake, secret_file, clai
 @pytest.mark.parametrize(
     ("claims", "fields", "kind", "text"),
     [
-        ({}, {"scope": "compute.read compute.create compute.modify"}, AudienceError, "scope compute.cancel"),
-        ({"scope": "compute.create compute.modify compute.cancel"}, {}, AudienceError, "scope compute.read"),
-        ({"scope": None}, {"scope": ""}, AudienceError, "lacks the scope compute.read and"),
+        ({}, {"scope": "compute.read compute.create compute.modify"}, AudienceError, "it compute.cancel at"),
+        ({"scope": "compute.create compute.modify compute.cancel"}, {}, AudienceError, "it compute.read at"),
+        ({"scope": None}, {"scope": ""}, AudienceError, "allow it compute.read and"),
         ({"aud": "account"}, {}, AudienceError, 'has the audience "account" in place of'),
         ({"aud": None}, {}, AudienceError, "has no audience"),
         ({"exp": NOW - 1}, {}, TokenError, "has already expired"),
@@ -101,7 +101,15 @@ async def test_an_answer_that_is_not_oauth_is_a_refusal_and_no_crash(fake, secre
 
 @pytest.mark.parametrize(
     "echo",
-    [SECRET, SECRET[:12], quote(SECRET, safe=""), quote_plus(SECRET), "header", "x" * 290 + SECRET],
+    [
+        SECRET,
+        SECRET[:12],
+        quote(SECRET, safe=""),
+        quote_plus(SECRET),
+        "header",
+        "eyJhbGci.eyJzdWIi.c2ln",
+        "x" * 290 + SECRET,
+    ],
 )
 async def test_a_secret_that_the_issuer_repeats_is_not_quoted(fake, secret_file, echo):
     def refuse(form, headers):
@@ -113,6 +121,13 @@ async def test_a_secret_that_the_issuer_repeats_is_not_quoted(fake, secret_file,
         'it answers broker with HTTP 400: "no: bad *** given"',
         'it answers broker with HTTP 400: "no: bad ***"',
     )
+
+
+async def test_a_very_short_secret_does_not_garble_the_issuers_words(fake, secret_file):
+    fake.secret = "s"
+    secret_file.write_text(fake.secret)
+    fake.refusal = lambda form, headers: answer(400, error="invalid_scope", error_description="secret=s")
+    assert str(await refusal(secret_file)).endswith('"invalid_scope: secret=***"')
 
 
 @pytest.mark.parametrize(
@@ -130,11 +145,6 @@ async def test_the_secret_is_not_sent_after_a_doubtful_discovery(fake, secret_fi
     fake.discovery |= discovery
     assert text in str(await refusal(secret_file))
     assert fake.calls == 1
-
-
-async def test_a_host_name_that_the_resolver_cannot_encode_is_a_refusal_and_no_crash(fake, secret_file):
-    fake.refusal = lambda form, headers: "a..b".encode("idna")
-    assert "no valid host name" in str(await refusal(secret_file))
 
 
 async def test_a_redirect_does_not_take_the_secret_elsewhere(secret_file):

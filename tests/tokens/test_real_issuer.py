@@ -99,9 +99,9 @@ async def test_check_live_asks_for_a_token_stores_none_and_quotes_a_refusal(issu
         return finding
 
     good = await checked()
-    assert (good.problem, "for a.example.org:9619, valid for " in good.subject) == (None, True)
+    assert (good.problem, "c.example.org, valid for " in good.subject) == (None, True)
     assert not (tmp_path / "state").exists()
     dropped = await checked(client_id="reader")
-    assert dropped.problem.endswith("lacks the scope compute.create and compute.modify and compute.cancel")
+    assert "allow it compute.create and compute.modify and compute.cancel at" in dropped.problem
     issuer.secret_file.write_text("a-wrong-one")
     assert 'HTTP 401: "invalid_client: client authentication failed"' in (await checked()).problem

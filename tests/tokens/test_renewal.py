@@ -121,7 +121,7 @@ async def test_a_file_that_is_deleted_or_damaged_or_a_suspended_machine_gets_a_n
         ({"secret": "new"}, 'it answers id with HTTP 401: "invalid_client: Bad client credentials"'),
         (
             {"fields": {"scope": "compute.read compute.create compute.modify"}},
-            "its token for id lacks the scope compute.cancel",
+            "its token for id lacks scopes that pilots need at a CE: allow it compute.cancel at the issuer",
         ),
     ],
 )
