@@ -18,15 +18,16 @@ SECRET = "k9+Zq/7:x%41 &w=Vb3T"  # With each sign that a header or a form must e
 
 def installed(npm):
     """The folder that has the package. It lies outside the checkout, and is filled once."""
-    version = digest([(HERE / "package.json").read_text()])
+    version = digest([(HERE / "package-lock.json").read_text()])
     folder = Path(tempfile.gettempdir()) / f"pilot-broker-issuer-{os.getuid()}-{version}"
     folder.mkdir(mode=0o700, exist_ok=True)
     assert folder.stat().st_uid == os.getuid()
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "complete").exists():
-            shutil.copy(HERE / "package.json", folder)
-            command = [npm, "install", "--ignore-scripts", "--no-audit", "--no-fund"]
+            for name in ("package.json", "package-lock.json"):
+                shutil.copy(HERE / name, folder)
+            command = [npm, "ci", "--ignore-scripts", "--no-audit", "--no-fund"]
             subprocess.run(command, cwd=folder, check=True, timeout=400)
             (folder / "complete").touch()
     return folder
