@@ -31,6 +31,7 @@ class TokenFile:
     failures: int = 0  # In a row.
     failure: str | None = None
     clock_ahead: float = 0
+    took: float = 0  # Seconds, for the last request that gave a token.
     due_by_wall: float = inf  # The monotonic clock stands still while a machine is suspended.
     # Until its round ends. Gateways open together, or the first with a token would get all the pilots.
     withheld: bool = False
@@ -86,7 +87,8 @@ class Renewer:
                 token.due, token.due_by_wall = min(token.due, now), inf
             start = max(self._paused_until, min((each.due for each in wanted), default=inf))
             if start > now:
-                await wait_for(self.wake, min(start - now, _LONGEST_PAUSE))
+                # Each round looks at every token, so thousands are renewed in fewer, larger rounds.
+                await wait_for(self.wake, min(max(start - now, len(wanted) / 1000), _LONGEST_PAUSE))
             else:
                 await self._round([each for each in wanted if each.due <= now])
 
@@ -131,7 +133,7 @@ class Renewer:
                 pause = max(pause, sum(each.failures > 0 for each in self.tokens))
             token.due = self._clock.monotonic() + pause
             return
-        token.withheld = token.expires <= asked
+        token.withheld, token.took = token.expires <= asked, self._clock.monotonic() - asked
         token.lifetime, token.expires, token.clock_ahead = new.lifetime, asked + new.lifetime, new.clock_ahead
         due = asked + new.lifetime * random.uniform(*_RENEW_AT)
         token.due = max(due, self._clock.monotonic() + _SHORTEST_PAUSE)

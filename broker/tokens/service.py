@@ -23,6 +23,7 @@ from broker.tokens.needs import NOTES, Record
 from broker.tokens.renewal import Renewer, TokenFile
 
 _LONGEST_REVIEW = 30.0
+_REVIEWED_A_SECOND = 100  # Tokens, on average.
 _KEPT_FOR_PROBE = 60.0
 _CLOCKS_DIFFER = 300.0
 
@@ -89,7 +90,8 @@ class TokenService(Service):
                     tasks[renewer] = group.create_task(renewer.run())
                 if not self.shadow:
                     await self._delete_files()
-                await wait_for(self._review_now, min(self.ledger.config.broker.interval, _LONGEST_REVIEW))
+                pause = min(self.ledger.config.broker.interval, _LONGEST_REVIEW)
+                await wait_for(self._review_now, max(pause, len(self._tokens) / _REVIEWED_A_SECOND))
 
     async def _read_files(self, *, first: bool = False) -> None:
         known = {path: token.written for path, token in self._tokens.items()}
@@ -189,7 +191,7 @@ class TokenService(Service):
             failure = self._failure(token)
             self._store(token, replace(token.record, failure=failure) if not self.shadow else token.record)
             why = f"there is no valid token from {token.record.grant.client.issuer}"
-            why += f": {failure}" if failure else " yet"
+            why += f": {cause}" if (cause := failure or _slowness(token)) else " yet"
             if self.shadow and not failure:  # A daemon that acts would have one, or get one at once.
                 known = token.expires > now + self.ledger.config.broker.interval
                 credential = Credential(expires=wall + token.expires - now if known else None, lapse=why)
@@ -205,7 +207,7 @@ class TokenService(Service):
         failing: dict[str, list[tuple[TokenFile, str]]] = defaultdict(list)
         for token in self._tokens.values():
             failure = self._failure(token)
-            if text := f"no new token: {failure}" if failure else _clock_fault(token):
+            if text := f"no new token: {failure}" if failure else _slowness(token) or _clock_fault(token):
                 failing[token.record.grant.client.issuer].append((token, text))
         for issuer in self._reported - failing.keys():
             self.ledger.faults.clear("issuer", issuer)
@@ -216,6 +218,13 @@ class TokenService(Service):
             entries = {use.entry for token, _ in own for use in token.record.uses}
             text = listed(sorted(texts, key=lambda each: (-texts[each], each)))
             self.ledger.faults.report("issuer", issuer, text, "error" if lapsed else "warning", entries)
+
+
+def _slowness(token: TokenFile) -> str | None:
+    """With such answers, a token may run out before the next one comes."""
+    if not token.wanted or token.took < token.lifetime / 4:
+        return None
+    return "it takes over a quarter of a token's life to answer"
 
 
 def _clock_fault(token: TokenFile) -> str | None:

@@ -87,6 +87,20 @@ async def test_gateways_open_together_though_their_tokens_come_one_by_one(rig):
 
 
 @simulated
+async def test_an_issuer_that_answers_too_slowly_for_its_tokens_life_is_named(rig):
+    rig.issuer.delay, rig.issuer.lifetime = 15, 10
+    await rig.start(entry())
+    await rig.wait(100)
+    await rig.ask(3)
+    said = "it takes over a quarter of a token's life to answer"
+    assert rig.reason().text == f"there is no valid token from {URL}: {said}"
+    assert rig.faults() == [(URL, "error", said)]
+    rig.issuer.delay = 0.1
+    await rig.wait(60)
+    assert (len(rig.jobs()), rig.faults()) == (3, [])
+
+
+@simulated
 async def test_a_restart_or_a_reload_asks_for_no_token_that_is_fresh(rig):
     await rig.start(entry())
     await rig.wait(100)
