@@ -103,6 +103,18 @@ async def test_copies_are_replaced_by_a_rename_and_stay_private(cluster):
     assert set(cluster.path.rglob("*")) == before
 
 
+async def test_what_a_pilot_leaves_in_its_folder_leads_to_no_write_elsewhere(cluster):
+    batch, other = await cluster.stage(), replace_file(cluster.scratch / "other", OLD)
+    folder = cluster.path / batch
+    (folder / "link").symlink_to(other)
+    (folder / "away").symlink_to(cluster.scratch)
+    (folder / f"scitoken_file.renewal-{len(FRESH)}").symlink_to(other)
+    headings = (f"\n==> {folder}/{path}/other <==\n".encode() for path in ("../../..", "away"))
+    (folder / "notes").write_bytes(b"".join(heading + OLD for heading in headings))
+    await cluster.renew(batch)
+    assert (cluster.contents(batch), other.read_bytes()) == ({FRESH}, OLD)
+
+
 async def test_a_batch_that_has_gone_is_not_made_again_and_holds_up_no_other(cluster):
     gone, batch = await cluster.stage(), await cluster.stage()
     await cluster.work_dir.delete([gone])

@@ -35,7 +35,9 @@ async def renew_copies(login: Login, renewals: Mapping[str, Renewal]) -> None:
     text = await run(
         ["find", *renewals, "-mindepth", "1", "-maxdepth", "2", *_NOT_COPIES, "-o", *small, *show]
     )
-    _, *parts = re.split(rf"(?:^|\n)==> ({'|'.join(map(re.escape, renewals))})(/.+) <==\n", text)
+    # A pilot's file can imitate a heading, so no name may lead out of its folder.
+    heading = rf"(?:^|\n)==> ({'|'.join(map(re.escape, renewals))})((?:/files)?/[^/\n]+) <==\n"
+    _, *parts = re.split(heading, text)
     drafts = {
         f"{folder}{name}{_DRAFT}{len(fresh)}": fresh
         for folder, name, copy in zip(parts[::3], parts[1::3], parts[2::3], strict=True)
