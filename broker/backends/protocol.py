@@ -94,6 +94,8 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
 
     Settings: ClassVar[type[BackendSettings]] = BackendSettings  # `[backends.X]`
     Options: ClassVar[type[Table]] = Table  # The entry's table that is named after the type.
+    # Its running pilots see no renewed file, so glideins get a key, and tokens from their collector.
+    renews_through_collector: ClassVar[bool] = False
 
     def __init__(self, name: str, settings: SettingsT, broker_name: str, state_dir: Path) -> None:
         self.name = name

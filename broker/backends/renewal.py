@@ -33,9 +33,13 @@ def _holder(content: bytes) -> Hashable:
     return _of_proxy(content) if b"-----BEGIN CERTIFICATE-----" in content else _of_tokens(content)
 
 
-def _of_tokens(content: bytes) -> Hashable:
+def tokens_in(content: bytes) -> list[str]:
     lines = map(str.strip, content.decode("utf-8-sig", "replace").splitlines())
-    tokens = [line for line in lines if line and not line.startswith("#")]
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def _of_tokens(content: bytes) -> Hashable:
+    tokens = tokens_in(content)
     try:
         claims = [json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "==")) for token in tokens]
         return frozenset((each["iss"], each.get("sub")) for each in claims) or None

@@ -89,6 +89,11 @@ class Dispatcher:
                 for each in destinations(pilot.place):
                     orders[each][pilot.place.backend, pilot.job_id] = order
                     entries[each].add(pilot.place.entry)
+        for backend, tokens in ledger.sealed_tokens.items():
+            for batch, (place, token) in tokens.items():
+                for each in destinations(place):
+                    orders[each][backend, batch] = Order(sealed_token=token)
+                    entries[each].add(place.entry)
         for each in (*orders, *self._left_over):
             if each not in self.outboxes:
                 self.outboxes[each] = Outbox(each, self._make_sender(ledger.config, each), ledger)

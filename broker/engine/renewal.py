@@ -13,6 +13,7 @@ from broker.backends.renewal import Renewal
 from broker.engine.credentials import CredentialReader
 from broker.model.pilots import Place
 from broker.model.requests import CredentialFile, credential_files
+from broker.orders.sealing import seal
 from broker.state.ledger import Ledger
 
 log = structlog.get_logger()
@@ -28,6 +29,7 @@ class Renewer:
         self._ledger = ledger
         self._credentials = credentials
         self._given: dict[str, _Versions] = {}  # By batch.
+        self._sealed: dict[str, str | None] = {}  # By batch.
 
     async def keep_renewing(self) -> None:
         tracker = self._ledger.tracker(self._backend.name)
@@ -39,6 +41,7 @@ class Renewer:
                 await asyncio.sleep(min(interval, 1) if tracker.queue is None else interval)
         finally:
             self._ledger.faults.clear("renewal", self._backend.name)
+            self._publish({})
 
     async def _renew(self) -> None:
         places = self._live_batches()
@@ -54,12 +57,21 @@ class Renewer:
                     failed += some
                     expected = isinstance(error, BackendError | OSError)
                     problem = (expected and str(error)) or type(error).__name__
+        self._publish(places)
         name = self._backend.name
         if failed:
             text = f"the tokens and proxies of pilots at {name} cannot be renewed: {problem}"
             self._ledger.faults.report("renewal", name, text, entries={places[each].entry for each in failed})
         else:
             self._ledger.faults.clear("renewal", name)
+
+    def _publish(self, places: Mapping[str, Place]) -> None:
+        """Also for batches that seem to be queued: a CE is slow to report that a pilot has started."""
+        self._sealed = {batch: token for batch, token in self._sealed.items() if batch in places}
+        tokens = {batch: (places[batch], token) for batch, token in self._sealed.items() if token}
+        if tokens != self._ledger.sealed_tokens.get(self._backend.name, {}):
+            self._ledger.sealed_tokens[self._backend.name] = tokens
+            self._ledger.marks.orders_changed.set()
 
     def _live_batches(self) -> dict[str, Place]:
         """A batch with a job id has been staged whole."""
@@ -88,11 +100,11 @@ class Renewer:
         sub_entry, launch = config.sub_entry(place), config.launch(place)
         if sub_entry is None or not config.entries[place.entry].allows(place.client):
             return ()
+        if launch.pilot.glidein:
+            return credential_files(launch.pilot.glidein.token_file, None)
         options = sub_entry.options  # Of another type, if the entry has moved to another back end.
         if isinstance(options, self._backend.Options) and not self._backend.renews(options):
             return ()
-        if launch.pilot.glidein:
-            return credential_files(launch.pilot.glidein.token_file, None)
         if place.request:
             requests = self._ledger.demand.of(place.entry, place.client)
             brought = [each.credential_files for each in requests if each.tag == place.request]
@@ -103,10 +115,15 @@ class Renewer:
         reading = asyncio.to_thread(_read, due)
         renewals = await asyncio.wait_for(reading, self._backend.settings.timeout)
         await self._backend.renew(renewals)
+        if self._backend.renews_through_collector:
+            self._sealed |= await asyncio.to_thread(self._seal, renewals)
         self._given |= due
         for entry, client in {(places[b].entry, places[b].client) for b in due if renewals[b].unmatched}:
             text = "pilots keep their old token or proxy, since the present one has another issuer or subject"
             log.warning(text, backend=self._backend.name, entry=entry, client=client)
+
+    def _seal(self, renewals: Mapping[str, Renewal]) -> dict[str, str | None]:
+        return {batch: seal(self._backend.log_dir(batch), renewal) for batch, renewal in renewals.items()}
 
 
 def _read(files: Mapping[str, Collection[CredentialFile]]) -> dict[str, Renewal]:

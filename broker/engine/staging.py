@@ -6,6 +6,8 @@ import stat
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from broker.model.pilots import Place
 from broker.model.requests import Request
 from broker.model.staging import StagingError, blamed_on
 from broker.model.units import format_duration
+from broker.orders.sealing import KEY_FILE, write_key
 from broker.state.ledger import Ledger
 from broker.state.staging import StagingFault
 
@@ -35,7 +38,12 @@ class Stager:
     ) -> Batch[Any]:
         requests = self._ledger.demand.of(place.entry, place.client)
         request = lender or next((each for each in requests if each.tag == place.request), None)
-        return self._parts.make_batch(self._ledger.config, place, count, batch_id, request)
+        batch = self._parts.make_batch(self._ledger.config, place, count, batch_id, request)
+        if not (batch.pilot.glidein and self._backend.renews_through_collector):
+            return batch
+        folder = self._backend.log_dir(batch_id)  # It lasts as long as the batch, and retention deletes it.
+        prepare = partial(write_key, folder, batch_id, batch.pilot.glidein.token_file)
+        return replace(batch, files=(*batch.files, folder / KEY_FILE), prepare=prepare)
 
     async def stage(self, batch: Batch[Any]) -> str | None:
         """Returns what failed. The place is then closed until `keep_retrying` finds that mended."""

@@ -15,6 +15,7 @@ class Order(NamedTuple):
     min_cpus: int = 0
     min_memory: int = 0  # MB
     min_gpus: int = 0
+    sealed_token: str = ""  # Only in the order for a whole batch, which says nothing else.
 
     def merged(self, other: "Order") -> "Order":
         """The stricter of the two in every respect."""
@@ -28,7 +29,7 @@ class Order(NamedTuple):
         )
 
 
-Orders = Mapping[tuple[str, str], Order]  # By back end and job id.
+Orders = Mapping[tuple[str, str], Order]  # By back end, and job id or batch.
 
 
 class Destination(NamedTuple):

@@ -17,7 +17,8 @@ from broker.orders.protocol import LIFETIME, OrderError
 
 Ad = Mapping[str, object]
 
-_ATTRIBUTES = ("RetireAt", "EndBy", "LeaveIfIdle", "MinCpus", "MinMemory", "MinGPUs")  # As in `Order`.
+# As in `Order`.
+_ATTRIBUTES = ("RetireAt", "EndBy", "LeaveIfIdle", "MinCpus", "MinMemory", "MinGPUs", "SealedToken")
 _FOR, _FROM, _SENT = "PilotOrderFor", "PilotOrderFrom", "PilotOrderSent"
 _NO_ADDRESS = "<127.0.0.1:0>"  # `condor_reconfig -all` and its kin crash on a master that has none.
 _TOKEN_DESCRIPTOR = 200
@@ -89,9 +90,9 @@ class OrderAds:
             raise OrderError("it takes no update; the token and its identity need ADVERTISE_MASTER") from None
 
 
-def _attributes(order: Order) -> dict[str, int]:
+def _attributes(order: Order) -> dict[str, object]:
     values = zip(_ATTRIBUTES, order, strict=True)
-    return {name: value if value is True else int(value) for name, value in values if value}
+    return {name: int(value) if isinstance(value, float) else value for name, value in values if value}
 
 
 def _withdrawal(name: str) -> ClassAd:

@@ -12,6 +12,7 @@ from broker.model.pilots import Ending
 from broker.model.units import format_duration, format_time
 
 _DEFAULT_MARGIN = Upkeep().stall_after or 0
+_LEAST_MARGIN = 300  # Even at an empty site, a pilot takes minutes to pass a CE and join its pool.
 _EXPIRED_STATUS = 19
 _EXPIRED = re.compile(r"glidein: its token expired at ([\d-]{10}T[\d:]{8})Z")
 
@@ -28,7 +29,7 @@ class FixedToken(NamedTuple):
 def shortage(token: FixedToken, health: Health, settings: Upkeep, now: float) -> str | None:
     """Why the token is not to be sent, and what to do."""
     wait = _observed_wait(token, health, now)
-    needed = wait + _margin(settings)
+    needed = wait + _margin(token, settings)
     if settings.remove_at_site and settings.idle_lifetime is not None:
         needed = min(needed, settings.idle_lifetime)
     if token.expires - now > needed:
@@ -38,8 +39,7 @@ def shortage(token: FixedToken, health: Health, settings: Upkeep, now: float) ->
     remedy = "renew it earlier" if token.lifetime > needed else "make tokens that live longer"
     return (
         f"{token.path} expires at {format_time(token.expires)}, and this route cannot renew the token of a "
-        f"queued glidein, so it must last {basis} {format_duration(_margin(settings))} (stall_after): "
-        f"{remedy}"
+        f"queued glidein, so it must last {basis} {format_duration(_margin(token, settings))}: {remedy}"
     )
 
 
@@ -48,7 +48,7 @@ def next_change(token: FixedToken, health: Health, settings: Upkeep, now: float,
     if shortage(token, health, settings, now):
         return now + interval  # The file may be renewed, or what was seen may lapse.
     # The life that is left falls, and the wait may grow as fast.
-    spare = token.expires - now - _margin(settings) - _observed_wait(token, health, now)
+    spare = token.expires - now - _margin(token, settings) - _observed_wait(token, health, now)
     return now + max(spare / 2, interval)
 
 
@@ -58,8 +58,10 @@ def had_expired_token(ending: Ending, now: float) -> bool:
     return said is not None and said[1] <= f"{datetime.fromtimestamp(now, UTC):%FT%T}"
 
 
-def _margin(settings: Upkeep) -> float:
-    return _DEFAULT_MARGIN if settings.stall_after is None else settings.stall_after
+def _margin(token: FixedToken, settings: Upkeep) -> float:
+    """Short tokens serve a site that starts pilots quickly, so they are sent while they are fresh."""
+    most = _DEFAULT_MARGIN if settings.stall_after is None else settings.stall_after
+    return min(most, max(round(token.lifetime / 2), _LEAST_MARGIN))
 
 
 def _observed_wait(token: FixedToken, health: Health, now: float) -> float:

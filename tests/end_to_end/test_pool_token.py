@@ -1,65 +1,70 @@
-"""A real glidein outlives its pool tokens, in Slurm's queue and on its node."""
+"""Real glideins outlive their pool tokens: in Slurm's queue, on its node, and behind a CE."""
 
 import time
 
-from broker.state.credentials import expiry
+from broker.state.credentials import claims_of, expiry
 from tests.daemon import static
 from tests.payloads.glideins import ON_LOOPBACK, write_token
 from tests.waiting import eventually
 
-LIFETIME = 40
+LIFETIME = 10
+ENTRIES = ("cluster", "ce")
 
 
-def test_a_glidein_joins_after_its_first_token_has_expired_and_rejoins_after_the_next_has(
+def test_a_glidein_joins_after_its_first_token_has_expired_and_on_any_route_rejoins_with_a_later_one(
     grid, daemons, user, scratch
 ):
     token = write_token(grid, scratch, LIFETIME)
 
-    def renewing_until(condition):
-        def probe():
-            if expiry(token, "scitoken") < time.time() + LIFETIME - 3:
-                write_token(grid, scratch, LIFETIME)
-            return condition()
+    def is_queued():
+        if expiry(token, "scitoken") < time.time() + LIFETIME - 2:
+            write_token(grid, scratch, LIFETIME)
+        return grid.squeue(daemon.name)
 
-        return eventually(probe, timeout=240, pause=1)
+    def run_jobs(script):
+        before = set(scratch.glob("out.*"))
+        for entry in ENTRIES:
+            user.submit(script=script, requirements=f'GLIDEIN_Entry_Name == "{entry}"')
 
-    def outlive_the_token():
-        end = expiry(token, "scitoken")
-        renewing_until(lambda: time.time() > end + 1)
+        def outputs():
+            assert not daemon.rows("SELECT * FROM pilots WHERE outcome IS NOT NULL")
+            return [path.read_text() for path in set(scratch.glob("out.*")) - before] == ["ok\n"] * 2
+
+        eventually(outputs, timeout=300, pause=1)
 
     settings = ON_LOOPBACK | {"CCB_RECONNECT_TIME": 2}  # By default it waits a minute.
     glidein = {"collector": grid.collector, "token_file": str(token), "settings": settings}
     entry = {
-        "backend": "site",
         "limits": {"max_idle": 1, "max_total": 1},
         "pilot": {"memory": "800MB", "walltime": "1h", "glidein": glidein},
-        "slurm": {"arguments": ["--begin=now+1day"]},
     }
     config = {
         "broker": {"interval": "1s"},
-        "backends": {"site": {"type": "slurm"}},
-        "entries": {"north": entry},
-        "demand": [static("astro", "north", 1)],
+        "backends": {"slurm": {"type": "slurm"}, "factory": {"type": "htcondor", "schedd": "factory@grid"}},
+        "entries": {
+            "cluster": entry | {"backend": "slurm", "slurm": {"arguments": ["--begin=now+1day"]}},
+            "ce": entry | {"backend": "factory", "htcondor": {"grid_resource": grid.ce}},
+        },
+        "demand": [static("astro", name, 1) for name in ENTRIES],
     }
     daemon = daemons(config).start()
-    [job] = renewing_until(lambda: grid.squeue(daemon.name))
-    outlive_the_token()
-    user.submit(script="echo ok")
+    [job] = eventually(is_queued, timeout=240, pause=1)
+    assert grid.condor_q(daemon.name) == []  # That token would expire in the CE's queue.
+    end = expiry(token, "scitoken")
+    second = claims_of(write_token(grid, scratch, 3600).read_text())["jti"]
+    eventually(lambda: time.time() > end + 1)
+    eventually(lambda: grid.condor_q(daemon.name, schedd="ce@grid"), timeout=240, pause=1)
     grid.run("scontrol", "update", f"JobId={job['id']}", "StartTime=now")
-    renewing_until(lambda: user.outputs() or daemon.rows("SELECT id FROM pilots WHERE outcome IS NOT NULL"))
-    assert user.outputs() == ["ok\n"], daemon.command("pilots", "--ended").stdout
 
-    outlive_the_token()
+    # Revoked, a token is as useless as an expired one, and no step has to beat the clock.
+    write_token(grid, scratch, 3600)
+    run_jobs(f"until cmp -s {token} $_CONDOR_SCRATCH_DIR/../../tokens/pool; do sleep 1; done; echo ok")
+    grid.condor_rule(f'SEC_TOKEN_REVOCATION_EXPR = jti == "{second}"')
     stopped = collector_pid(grid)
     grid.run("condor_restart", "-daemon", "collector")
-    renewing_until(lambda: collector_pid(grid) not in ("", stopped))
-    renewing_until(lambda: "factory@grid" in grid.run("condor_status", "-schedd", check=False))
-    user.submit(script="echo ok")
-    renewing_until(lambda: user.outputs() == ["ok\n"] * 2)
-
-    daemon.command("drain", "north", "--retire")
-    [pilot] = renewing_until(lambda: daemon.rows("SELECT id FROM pilots WHERE outcome IS NOT NULL"))
-    assert "it retired at the broker's order" in daemon.command("logs", str(pilot["id"])).stdout
+    eventually(lambda: collector_pid(grid) not in ("", stopped), pause=1)
+    eventually(lambda: "factory@grid" in grid.run("condor_status", "-schedd", check=False), pause=1)
+    run_jobs("echo ok")
 
 
 def collector_pid(grid):

@@ -1,5 +1,7 @@
 """Live pilots' tokens are renewed; where they cannot be, none is sent that would expire in the queue."""
 
+import shlex
+import subprocess
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -8,10 +10,13 @@ import pytest
 
 from broker.backends import BackendError
 from broker.daemon.pool_tokens import findings
+from broker.engine.parts import stage_files
 from broker.model.pilots import Outcome, State
+from broker.orders.sealing import KEY_FILE
 from broker.simulator.standins import ModelBackend
 from tests.backends.tokens import replace_file, token
 from tests.engine.rig import simulated
+from tests.engine.test_orders import Collectors
 
 HOUR = 3600
 
@@ -139,6 +144,43 @@ async def test_after_a_reload_pilots_get_their_own_clients_token_or_none(rig, si
 
 
 @simulated
+async def test_a_collector_holds_a_live_batchs_renewed_token_for_its_key_alone(rig, issue, monkeypatch):
+    monkeypatch.setattr(ModelBackend, "renews_through_collector", True)
+    collectors = Collectors()
+    rig.make_sender, rig.stage = collectors.sender, stage_files
+
+    async def opened():
+        """What each key opens."""
+        await rig.wait(30)
+        command = shlex.split("openssl enc -d -aes-256-ctr -pbkdf2 -iter 1 -md sha256 -a -A -pass")
+        texts = [order.sealed_token.partition(":")[2].encode() for order in collectors.at("127.0.0.1:9")]
+        runs = [([*command, f"file:{key}"], text) for key in keys for text in texts]
+        return [subprocess.check_output(words, input=text) + b"\n" for words, text in runs]
+
+    issue(lifetime=9 * HOUR)
+    await rig.start(glideins())
+    await rig.ask(1)
+    await rig.ask(2)
+    keys = list(rig.ledger.config.broker.state_dir.rglob(KEY_FILE))
+    assert [key.stat().st_mode & 0o777 for key in keys] == [0o600] * 2
+    assert (await opened(), collectors.calls) == ([], {})
+    fresh = issue(lifetime=9 * HOUR)
+    assert sorted(each == fresh for each in await opened()) == [False, False, True, True]
+
+    keys.pop().unlink()
+    await rig.restart()
+    assert await opened() == [fresh]
+    issue(subject="bio")
+    assert await opened() == []
+    fresh = issue()
+    assert await opened() == [fresh]
+    await rig.ask(0)
+    for job in rig.jobs():
+        rig.world.end(job, Outcome.COMPLETED)
+    assert await opened() == []
+
+
+@simulated
 async def test_a_shadow_renews_nothing(rig, site, issue):
     old = issue()
     await rig.start(glideins())
@@ -160,13 +202,18 @@ async def test_a_route_that_renews_takes_a_token_however_short(rig, site, issue)
 
 
 @simulated
-async def test_a_route_that_cannot_renew_waits_for_a_token_that_outlasts_stall_after(rig, issue):
-    issue(lifetime=600)
+async def test_a_route_that_cannot_renew_takes_a_short_token_while_it_is_fresh_but_no_shorter_one(rig, issue):
+    issue(lifetime=300)
     await rig.start(glideins())
     await rig.ask(2)
     assert (rig.jobs(), rig.reason().code) == ([], "credential")
-    assert rig.reason().text.endswith("at least 30m (stall_after): make tokens that live longer")
-    issue(lifetime=2 * HOUR)
+    assert rig.reason().text.endswith("at least 5m: make tokens that live longer")
+    await rig.ask(0)
+    issue(lifetime=1200)
+    await rig.wait(601)
+    await rig.ask(2)
+    assert (rig.jobs(), rig.reason().text.endswith("at least 10m: renew it earlier")) == ([], True)
+    issue(lifetime=1200)
     await rig.wait(21)
     assert len(rig.jobs()) == 2
 
@@ -179,7 +226,7 @@ async def test_pilots_that_still_wait_hold_back_others_but_not_for_good(rig, iss
     await rig.wait(HOUR)
     await rig.ask(2)
     assert len(rig.jobs()) == 1
-    assert rig.reason().text.endswith("the wait seen here plus 30m (stall_after): renew it earlier")
+    assert rig.reason().text.endswith("the wait seen here plus 30m: renew it earlier")
     counts = []
     for _ in range(4):
         await rig.wait(HOUR - 60)
@@ -210,8 +257,8 @@ async def test_the_last_pilots_wait_counts_across_a_restart_until_it_is_as_old_a
 @pytest.mark.parametrize(("at_site", "sent"), [("true", 1), ("false", 0)])
 @simulated
 async def test_a_token_need_not_outlast_an_idle_lifetime_that_reaches_the_site(rig, issue, at_site, sent):
-    issue(lifetime=600)
-    await rig.start(glideins() + f'idle_lifetime = "5m"\nremove_at_site = {at_site}\n')
+    issue(lifetime=240)
+    await rig.start(glideins() + f'idle_lifetime = "2m"\nremove_at_site = {at_site}\n')
     await rig.ask(1)
     assert len(rig.jobs()) == sent
 
@@ -233,8 +280,10 @@ async def test_a_site_is_not_backed_off_for_tokens_that_did_expire(rig, issue, a
 
 
 def test_the_live_check_names_the_entries_whose_route_cannot_renew_a_short_token(rig, tmp_path):
-    replace_file(tmp_path / "astro", token(exp=time.time() + 600))
+    replace_file(tmp_path / "astro", token(exp=time.time() + 200))
     grid = 'htcondor.grid_resource = "condor 127.0.0.1 127.0.0.1:9"\n'
-    [finding] = findings(rig.load(glideins(table="entries.vanilla") + glideins(table="entries.ce") + grid))
+    near = glideins(table="entries.batch") + 'htcondor.grid_resource = "batch slurm"\n'
+    text = glideins(table="entries.vanilla") + near + glideins(table="entries.ce") + grid
+    [finding] = findings(rig.load(text))
     assert (finding.subject, finding.fix) == ("pool token at ce", "make tokens that live longer")
     assert "cannot renew" in finding.problem

@@ -10,13 +10,16 @@ from functools import partial
 import classad2
 import pytest
 
+from broker.backends import Renewal
 from broker.config.tables import PilotSettings
 from broker.demand.pool.ads import offer_ad
 from broker.demand.pool.messages import Offer
 from broker.demand.pool.slot import NEVER, shape_of
 from broker.model.pilots import Ending, Outcome
+from broker.orders.sealing import KEY_FILE, seal, write_key
 from broker.policy.pool_tokens import had_expired_token
-from tests.backends.tokens import token
+from broker.state.credentials import claims_of
+from tests.backends.tokens import replace_file, token
 from tests.payloads.glideins import batch_of, write_token
 from tests.waiting import eventually
 
@@ -138,13 +141,24 @@ def test_with_an_expired_token_it_leaves_at_once_and_the_broker_does_not_blame_t
     )
 
 
-def test_when_its_token_ends_it_finishes_its_job_starts_no_other_and_leaves(node, user):
+def test_it_takes_no_older_token_and_when_its_own_ends_it_finishes_its_job_and_leaves(node, user):
     user.submit(
         2, script=f"touch {node.folder}/began; until test -e {node.folder}/go; do sleep 1; done; echo ok"
     )
+    write_key(node.folder, "ba7c4", node.token)
+    node.grid.run("chown", "pilot", node.folder / KEY_FILE)
+
+    def sealed(path):
+        return seal(node.folder, Renewal([path.read_bytes()]))
+
+    claims = claims_of(node.token.read_text())
+    older = replace_file(node.folder / "older", token(claims["sub"], claims["iss"], iat=1, exp=2))
+    node.order("ba7c4", SealedToken=f'"{sealed(older)}"')  # With it, it could not join.
     node.start()
     eventually((node.folder / "began").exists)
-    write_token(node.grid, node.folder, lifetime=1)
+    (node.folder / "next").mkdir()
+    short = write_token(node.grid, node.folder / "next", lifetime=1)
+    node.order("ba7c4", SealedToken=f'"{sealed(short)}"')
     eventually(lambda: any(slot["GLIDEIN_ToRetire"] < time.time() for slot in user.slots_with_policy()))
     (node.folder / "go").touch()
     status, words = node.ending()

@@ -31,6 +31,7 @@ class HTCondorSettings(BackendSettings):
 class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
     Settings = HTCondorSettings
     Options = HTCondorOptions
+    renews_through_collector = True
 
     def __init__(self, name: str, settings: HTCondorSettings, broker_name: str, state_dir: Path) -> None:
         super().__init__(name, settings, broker_name, state_dir)
@@ -63,8 +64,8 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
         return description.account(options)
 
     def renews(self, options: HTCondorOptions) -> bool:
-        """A vanilla job's files are read as it starts. The gridmanager sends them to a site only once."""
-        return description.grid_type_of(options) is None
+        """Files are read as a job starts, unless the gridmanager has sent them to another machine."""
+        return description.grid_type_of(options) in (None, "batch") and not description.hosts(options)
 
     def render(self, batch: Batch[HTCondorOptions]) -> Mapping[str, object]:
         return {"submit": self._describe(batch)}

@@ -95,6 +95,7 @@ check_node
 size_slot
 read_granted_time
 take_token
+take_key
 validate
 find_htcondor
 prepare_htcondor

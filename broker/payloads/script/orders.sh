@@ -14,15 +14,16 @@ readonly glidein_start_clause="time() < GLIDEIN_ToRetire && $glidein_finishes_in
 
 # look_for_order RUNNER. Without an answer, the last order stands.
 look_for_order() {
-  local order
+  local order ours="PilotOrderFor == \"$glidein_order_for/$glidein_job_id\""
   glidein_pool_answers=0
-  "$1" 10 "$glidein_release/bin/condor_status" -master \
-    -constraint "PilotOrderFor == \"$glidein_order_for/$glidein_job_id\"" -af '"order"' \
+  [[ $glidein_batch ]] && ours+=" || PilotOrderFor == \"$glidein_order_for/$glidein_batch\""
+  "$1" 10 "$glidein_release/bin/condor_status" -master -constraint "$ours" -af 'SealedToken ?: "order"' \
     'int(RetireAt)' 'int(EndBy)' 'LeaveIfIdle =?= true' 'MinCpus ?: 0' 'MinMemory ?: 0' 'MinGPUs ?: 0' &&
     glidein_pool_answers=1
   read_clocks
   glidein_looked_at=$glidein_age
   ((glidein_pool_answers)) || return 0
+  [[ $glidein_batch ]] && take_sealed_token
   order=$(grep -am 1 -E '^order( [0-9a-z]+){3}( (0|[1-9][0-9]{0,9})){3}$' output)
   [[ $order == "$glidein_order" ]] && return
   glidein_order=$order

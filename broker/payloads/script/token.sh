@@ -1,33 +1,57 @@
-# The pool's token. The broker renews the batch's copy, and HTCondor reads its own for each new session.
+# The pool's token. The broker renews the batch's copy, or leaves a sealed one in the collector for a batch
+# that has a key. HTCondor reads its own copy for each new session.
 
 glidein_token_text='' glidein_token_read_at=0
+glidein_batch='' glidein_sealed_sum=''                            # Set only with a key.
 glidein_token_end=$glidein_never glidein_token_due=$glidein_never # When it expires, and must have been renewed.
 glidein_token_retires=$glidein_never                              # Set only while a renewal is overdue.
 
 token_end_text() { TZ=UTC0 printf '%(%FT%TZ)T' "$glidein_token_end"; }
 
-# Of several tokens the latest counts, since any of them may be the pool's.
-latest_expiry() {
-  local claims end latest=0
+# latest CLAIM FILE. Of several tokens the latest counts, since any of them may be the pool's.
+latest() {
+  local claims time latest=0
   while IFS=. read -r _ claims _; do
-    end=$(tr _- /+ <<<"$claims==" | base64 -d 2>/dev/null | sed -n 's/.*"exp" *: *\([0-9]*\).*/\1/p')
-    is_count "$end" || end=$glidein_never
-    ((end > latest)) && latest=$end
-  done <tokens/pool
+    time=$(tr _- /+ <<<"$claims==" | base64 -d 2>/dev/null | sed -n 's/.*"'"$1"'" *: *\([0-9]*\).*/\1/p')
+    is_count "$time" || time=$glidein_never
+    ((time > latest)) && latest=$time
+  done <"$2"
   echo "$latest"
 }
 
-# It fails if token.sent holds no token, and then the last one stays.
+# From standard input to token.new. It fails if there is no token.
+extract_token() { (umask 077 && grep -av '^ *#' | grep -aoE 'eyJ[A-Za-z0-9._=-]+' >token.new); }
+
 install_token() {
-  local text='' notice=60
-  read -rd '' text <token.sent
-  [[ $text && $text == "$glidein_token_text" ]] && return
-  (umask 077 && grep -av '^ *#' token.sent | grep -aoE 'eyJ[A-Za-z0-9._=-]+' >token.new) &&
-    mv -f token.new tokens/pool || return
-  glidein_token_text=$text glidein_token_end=$(latest_expiry)
+  local notice=60
+  mv -f token.new tokens/pool || return
+  glidein_token_end=$(latest exp tokens/pool) glidein_token_retires=$glidein_never
   # To retire, it must still be able to tell its collector.
   lower notice $((glidein_token_end > glidein_time ? (glidein_token_end - glidein_time) / 10 : 0))
   glidein_token_due=$((glidein_token_end - notice))
+}
+
+# It fails if token.sent holds no token, and then the last one stays.
+take_sent_token() {
+  local text=''
+  read -rd '' text <token.sent
+  [[ $text && $text == "$glidein_token_text" ]] && return
+  extract_token <token.sent && install_token && glidein_token_text=$text
+}
+
+# From the collector's answer; the broker's orders/sealing.py has the other half. An older one is not taken.
+take_sealed_token() {
+  local sum text
+  while IFS=': ' read -r sum text _; do
+    [[ $sum != order && $sum != "$glidein_sealed_sum" ]] || continue
+    [[ $(printf %s "$text" | cat - key | sha256sum) == "$sum "* ]] || continue
+    if openssl enc -d -aes-256-ctr -pbkdf2 -iter 1 -md sha256 -a -A -pass file:key <<<"$text" | extract_token; then
+      (($(latest iat token.new) < $(latest iat tokens/pool))) || install_token
+    else
+      say "it cannot decrypt its renewed token: the node needs openssl 1.1.1 or newer"
+    fi
+    glidein_sealed_sum=$sum
+  done <output
 }
 
 # The broker reads the time in this message, and does not blame the site if it has passed.
@@ -41,8 +65,13 @@ take_token() {
   with_timeout 2m cp -f "$glidein_files/$glidein_token" token.sent ||
     leave token "the token file $glidein_token cannot be read: $(last_output)"
   read_clocks
-  install_token || leave token "$glidein_token holds no IDTOKEN in plain text"
+  take_sent_token || leave token "$glidein_token holds no IDTOKEN in plain text"
   leave_if_token_expired
+}
+
+take_key() {
+  local key=$glidein_files/glidein-renewal.key
+  [[ -r $key ]] && with_timeout 2m cp -f "$key" key && glidein_batch=$(awk 'NR == 1 { print $2 }' key)
 }
 
 # Without a valid token it takes no orders, and is lost to its pool once the collector restarts. So it retires.
@@ -51,6 +80,8 @@ follow_token() {
     (glidein_time >= glidein_token_due && glidein_token_retires == glidein_never))) || return 0
   glidein_token_read_at=$glidein_age
   # A shared file system can hang.
-  run_and_watch 10 cp -f "$glidein_files/$glidein_token" token.sent && install_token
+  run_and_watch 10 cp -f "$glidein_files/$glidein_token" token.sent && take_sent_token
+  [[ $glidein_batch ]] && ((glidein_time >= glidein_token_due && glidein_time < glidein_token_end)) &&
+    look_for_order run_and_watch
   glidein_token_retires=$((glidein_time < glidein_token_due ? glidein_never : glidein_token_due))
 }
