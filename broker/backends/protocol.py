@@ -180,6 +180,10 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
         """How pilots that the last listing lacks have ended. One without a final record is left out."""
         return {}
 
+    async def cpu_times(self, endings: Mapping[PilotRef, Ending]) -> Mapping[PilotRef, float | None]:
+        """For endings that were provisional. Leave out a figure that is still to come; None means never."""
+        return dict.fromkeys(endings)
+
     async def logs(self, pilot: PilotRef) -> Logs:
         """The end of a pilot's output, as far as it has come back."""
         return Logs()
