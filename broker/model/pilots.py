@@ -69,7 +69,7 @@ class Ending:
     billing: Decimal | None = None
     by_operator: bool = False  # Removed with the queue's own command, and not by the site. It is not stored.
     cpu_time: float | None = None  # Seconds of user and system time of its last run, on all its cores.
-    # The back end is to be asked again: its record, or the cpu time in it, is still to come.
+    # The back end is to be asked again: its record, or its cpu time, is still to come.
     provisional: bool = field(default=False, compare=False)
 
 

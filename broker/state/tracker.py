@@ -22,7 +22,6 @@ log = structlog.get_logger()
 NOT_YET_LISTED = "it has not been listed yet"
 _RECORD_LOOKUPS = 3  # Accounting can lag behind the queue.
 _LOOK_UP_FOR = 86400  # While the records cannot be read.
-_AWAIT_CPU_TIME_FOR = 3600
 _UNREPORTED = "a deposed leader may yet send it; if that daemon is dead, `remove --force` clears it"
 
 
@@ -47,10 +46,11 @@ class Tracker:
         self.by_job: dict[str, Pilot] = {}
         # Pilots that a release may have made idle, each with the time from which a listing would show it.
         self.releasing: dict[Pilot, float] = {}
+        self.without_cpu_time: dict[Pilot, None] = {}  # Ended, and grid accounting waits for that figure.
         self._ledger = ledger
         self._calls: dict[str, Call] = {}
         self._missing: list[Pilot] = []  # Listed before, and no longer.
-        self._provisional: dict[Pilot, int] = {}  # Ended without a whole record, and how often to look again.
+        self._unexplained: dict[Pilot, int] = {}  # Ended without a record, and how often to look again.
         self._logged_states: set[str] = set()
         self._last_doubt = -inf  # When a call last ended in doubt; monotonic.
 
@@ -97,14 +97,27 @@ class Tracker:
                 call.without_id.append(pilot)
 
     def await_record(self, pilot: Pilot) -> None:
-        """Go on asking for the record of an ended pilot, if its ending is provisional."""
-        if pilot.ending and pilot.ending.provisional:
-            self._provisional[pilot] = _RECORD_LOOKUPS
+        """Go on asking for what a provisional ending lacks: its whole record, or only its cpu time."""
+        if not (pilot.ending and pilot.ending.provisional):
+            return
+        if pilot.started is None or pilot.ending.outcome is Outcome.UNKNOWN:
+            self._unexplained[pilot] = _RECORD_LOOKUPS
+        elif pilot.terms.site:
+            self.without_cpu_time[pilot] = None
+        else:  # Only grid accounting needs the cpu time, so the site is spared the query.
+            self.make_final(pilot)
+
+    def make_final(self, pilot: Pilot, cpu_time: float | None = None) -> None:
+        assert pilot.ending
+        self._unexplained.pop(pilot, None)
+        self.without_cpu_time.pop(pilot, None)
+        pilot.ending = replace(pilot.ending, cpu_time=cpu_time, provisional=False)
+        self._ledger.journal.pilot(pilot)
 
     def stop_lookups(self) -> None:
         """The back end has left the configuration, so what is known of its ended pilots is final."""
-        for pilot in list(self._provisional):
-            self._make_final(pilot)
+        for pilot in (*self._unexplained, *self.without_cpu_time):
+            self.make_final(pilot)
 
     def set_unstopped_leaders(self, unstopped: Container[int]) -> bool:
         """End the calls of former leaders that have stopped, or can add no pilot. True if any ended."""
@@ -180,11 +193,11 @@ class Tracker:
     def absent(self, began: float) -> list[PilotRef]:
         """The pilots to look for a record of, after a listing that began at `began`."""
         unseen = [pilot for call in self._ended_before(began) for pilot in call.unlisted.values()]
-        return [pilot.ref for pilot in (*self._missing, *unseen, *self._provisional) if pilot.job_id]
+        return [pilot.ref for pilot in (*self._missing, *unseen, *self._unexplained) if pilot.job_id]
 
     def awaiting_record(self) -> set[PilotRef]:
-        """The pilots that have already ended, without a whole record."""
-        return {pilot.ref for pilot in self._provisional}
+        """The pilots that have already ended, without a record."""
+        return {pilot.ref for pilot in self._unexplained}
 
     def conclude(
         self,
@@ -198,8 +211,15 @@ class Tracker:
         for pilot in [pilot for pilot, shown in self.releasing.items() if shown <= began]:
             del self.releasing[pilot]
             ledger.marks.mark_pilots(pilot.place)
-        for pilot in list(self._provisional):
-            self._correct(pilot, endings.get(pilot.ref), reports.get(pilot.ref), answered=records is not None)
+        for pilot in list(self._unexplained):
+            if pilot.ref in endings:
+                del self._unexplained[pilot]
+                ledger.record_ending(pilot, endings[pilot.ref], reports.get(pilot.ref))
+                self.await_record(pilot)
+            elif records is not None or ledger.clock.time() - pilot.since >= _LOOK_UP_FOR:
+                self._unexplained[pilot] -= 1
+                if not self._unexplained[pilot]:
+                    self.make_final(pilot)
         ended = [(pilot, endings.get(pilot.ref)) for pilot in self._missing]
         self._missing = []
         for call in self._ended_before(began):
@@ -215,30 +235,6 @@ class Tracker:
             self._end(pilot, ending, reports.get(pilot.ref))
         for call in list(self._calls.values()):
             self._review(call)
-
-    def _correct(self, pilot: Pilot, found: Ending | None, work: Work | None, *, answered: bool) -> None:
-        assert pilot.ending
-        age = self._ledger.clock.time() - pilot.since
-        if pilot.started is not None and pilot.ending.outcome is not Outcome.UNKNOWN:
-            # It has its record, and lacks only the cpu time.
-            if found and not found.provisional:
-                self._make_final(pilot, found.cpu_time)
-            elif age >= _AWAIT_CPU_TIME_FOR:
-                self._make_final(pilot)
-        elif found:
-            del self._provisional[pilot]
-            self._ledger.record_ending(pilot, found, work)
-            self.await_record(pilot)
-        elif answered or age >= _LOOK_UP_FOR:
-            self._provisional[pilot] -= 1
-            if not self._provisional[pilot]:
-                self._make_final(pilot)
-
-    def _make_final(self, pilot: Pilot, cpu_time: float | None = None) -> None:
-        assert pilot.ending
-        del self._provisional[pilot]
-        pilot.ending = replace(pilot.ending, cpu_time=cpu_time, provisional=False)
-        self._ledger.journal.pilot(pilot)
 
     def next_settlement(self, settle: float) -> float | None:
         """When a listing would next clear up pilots in doubt; monotonic."""

@@ -1,5 +1,6 @@
 """Which pilots are accounted, under which site, and when their records are final."""
 
+import asyncio
 from dataclasses import replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import pytest
 
 from broker.accounting.export.runs import runs_of
 from broker.accounting.export.service import Exports, findings
+from broker.backends import BackendError
 from broker.config.errors import ConfigError
 from broker.daemon.retention import prune
 from broker.engine.parts import Parts
@@ -100,30 +102,77 @@ async def test_a_new_site_counts_for_live_pilots_but_not_for_history_or_those_se
     await rig.stop()
 
 
-@pytest.mark.parametrize("then", ["it comes", "it never comes", "the back end is dropped"])
+class LateCpuTime(ModelBackend):
+    """As Slurm. `accounting` is "hangs", "fails", "lags" or "knows"."""
+
+    accounting = "knows"
+    asked = ()
+
+    async def outcomes(self, pilots):
+        return {ref: replace(end, provisional=True) for ref, end in (await super().outcomes(pilots)).items()}
+
+    async def cpu_times(self, endings):
+        type(self).asked += tuple(endings)
+        if self.accounting == "hangs":
+            await asyncio.Event().wait()
+        if self.accounting == "fails":
+            raise BackendError("sacct ended with status 1")
+        return dict.fromkeys(endings, 590) if self.accounting == "knows" else {}
+
+
+@pytest.fixture
+def late(rig):
+    rig.backend_type = type("Own", (LateCpuTime,), {})
+    return rig.backend_type
+
+
+@pytest.mark.parametrize(
+    ("phases", "cpu_time"),
+    [
+        ([("lags", 0.5), ("knows", 0.1)], 590),
+        ([("lags", 0.5), ("lags", 1.1)], None),
+        ([("fails", 3), ("lags", 0.5), ("knows", 0.1)], 590),
+        ([("fails", 23), ("fails", 1.5)], None),
+    ],
+)
 @simulated
-async def test_a_record_waits_for_its_cpu_time_also_across_a_restart(rig, then):
-    accounting = {"provisional": True}
-
-    class Lagging(ModelBackend):
-        async def outcomes(self, pilots):
-            return {ref: replace(end, **accounting) for ref, end in (await super().outcomes(pilots)).items()}
-
-    rig.backend_type = Lagging
+async def test_a_record_waits_for_its_cpu_time_across_outages_and_restarts(rig, late, phases, cpu_time):
     await rig.start(f"[entries.e]\n{SITE}")
     await start_one(rig)
-    await rig.wait(1200)
-    await rig.restart()
-    await rig.wait(600)
-    assert ([row.outcome for row in rig.rows()], runs(rig)) == (["completed"], [])
-    if then == "it comes":
-        accounting = {"cpu_time": 590}
-    elif then == "the back end is dropped":
-        await rig.stop()
-        rig.path.write_text('[broker]\nname = "test"\nstate_dir = "state"')
-        await rig.start()
-    await rig.wait(3000 if then == "it never comes" else 120)
-    assert [run.cpu_time for run in runs(rig)] == [590 if then == "it comes" else None]
+    for late.accounting, hours in phases:
+        assert runs(rig) == []
+        await rig.restart()
+        await rig.wait(hours * 3600)
+    assert [run.cpu_time for run in runs(rig)] == [cpu_time]
+    await rig.stop()
+
+
+@simulated
+async def test_accounting_that_hangs_delays_no_pilot_and_a_dropped_back_end_keeps_no_record(rig, late):
+    late.accounting = "hangs"
+    await rig.start(f"[entries.e]\n{SITE}")
+    for _ in range(2):
+        await start_one(rig)
+        await rig.wait(900)
+    assert ([row.outcome for row in rig.rows()], runs(rig)) == (["completed"] * 2, [])
+    await rig.stop()
+    rig.path.write_text('[broker]\nname = "test"\nstate_dir = "state"')
+    await rig.start()
+    await rig.wait(120)
+    assert [run.cpu_time for run in runs(rig)] == [None] * 2
+    await rig.stop()
+
+
+@simulated
+async def test_cpu_time_is_asked_for_only_once_an_entry_has_a_site(rig, late):
+    await rig.start("[entries.e]")
+    await start_one(rig)
+    await rig.wait(900)
+    await start_one(rig)
+    await rig.engine.reload(rig.load(f"[entries.e]\n{SITE}"))
+    await rig.wait(900)
+    assert [(run.pilot.ref, run.cpu_time) for run in runs(rig)] == [(ref, 590) for ref in late.asked] != []
+    assert len(rig.rows()) == 2
     await rig.stop()
 
 

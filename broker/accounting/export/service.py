@@ -39,13 +39,17 @@ class Exports(Service):
 
     def _give_sites(self) -> None:
         """To the live batches that were sent before their entry had one."""
-        ledger = self.ledger
+        ledger, given = self.ledger, set[str]()
         for batch in ledger.live_batches.values():
             if batch.terms.site is None:
                 terms = with_site(batch.terms, ledger.config, ledger.renamed(batch.place))
                 if terms.site is not None:
                     batch.terms = terms
                     ledger.store_batch(batch)
+                    given.add(batch.id)
+        for pilot in ledger.pilots.by_id.values() if given else ():
+            if pilot.batch in given:
+                pilot.terms = ledger.live_batches[pilot.batch].terms
 
 
 async def findings(config: Config) -> list[Finding]:

@@ -11,11 +11,14 @@ from pydantic import field_validator
 
 from broker.backends import BackendError, Batch, ClusterSettings, Command, Ending, Finding, Listing, PilotRef
 from broker.backends.cluster.backend import ClusterBackend, array_ids, match_pilots, walltime_finding
+from broker.backends.cluster.work_dir import chunks
 from broker.backends.slurm import commands, records, sbatch
 from broker.backends.slurm.sbatch import SlurmOptions
 from broker.backends.slurm.squeue import Queue
+from broker.model.pilots import Outcome
 
 _SAFE_CTLD = (23, 11, 7)  # Before this version, `scancel --ctld` of one pending task cancels its whole array.
+_TASKS_AT_ONCE = 400  # Their ids form one word, and BSD's csh takes no word over 8 kB.
 _NO_ACCOUNTING = "accounting storage is disabled"
 _SACCT = ("sacct", "--duplicates", "--noheader", "--noconvert", "--parsable2")
 
@@ -102,41 +105,60 @@ class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
         return match_pilots(pilots, await self._queue.job_names()) if pilots else {}
 
     async def read_endings(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
-        shown = match_pilots(pilots, await self._queue.endings())
-        # Accounting remembers for longer, and has the cpu time. But it may be absent, late or down.
+        endings = match_pilots(pilots, await self._queue.endings())
+        # Accounting remembers for longer, and knows who cancelled a job. But it may be absent, late or down.
+        unclear = [p for p in pilots if p not in endings or endings[p].outcome is Outcome.REMOVED]
         try:
-            accounted = await self._ask_sacct(pilots)
-        except BackendError:
-            if not shown:
-                raise
-            accounted = {}
-        if accounted is None:
-            return shown
-        return {p: end for p in pilots if (end := records.with_accounting(shown.get(p), accounted.get(p)))}
-
-    async def _ask_sacct(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending] | None:
-        """None if the cluster keeps no accounts."""
-        # Tasks that were cancelled while they waited share one record, which only the array's id finds.
-        found: dict[tuple[str, str], Ending] = {}
-        for ids in array_ids(pilots):
-            call = self._slurm(
-                *_SACCT, f"--format={records.SACCT_FORMAT_WITH_CPU}", f"--jobs={','.join(ids)}"
+            # Tasks that were cancelled while they waited share one record, which only the array's id finds.
+            answer = await self._sacct(
+                array_ids(unclear), "--allocations", f"--format={records.SACCT_FORMAT}"
             )
+        except BackendError:
+            if not endings:
+                raise
+            answer = None
+        for pilot, accounted in match_pilots(unclear, records.endings(answer or "")).items():
+            # So far accounting may have only the run before a requeue.
+            if pilot not in endings or accounted.outcome is Outcome.REMOVED:
+                endings[pilot] = accounted
+        return {pilot: replace(end, provisional=end.started is not None) for pilot, end in endings.items()}
+
+    async def cpu_times(self, endings: Mapping[PilotRef, Ending]) -> Mapping[PilotRef, float | None]:
+        ids = chunks(sorted({pilot.job_id for pilot in endings}), _TASKS_AT_ONCE)
+        if (answer := await self._sacct(ids, f"--format={records.SACCT_FORMAT_WITH_CPU}")) is None:
+            return dict.fromkeys(endings)
+        found = match_pilots(endings, records.endings_with_cpu_time(answer))
+        # A record with another start is that of a run before a requeue.
+        return {pilot: end.cpu_time for pilot, end in found.items() if end.started == endings[pilot].started}
+
+    async def _sacct(self, groups_of_ids: Iterable[Sequence[str]], *arguments: str) -> str | None:
+        """None if the cluster keeps no accounts."""
+        answers = []
+        for ids in groups_of_ids:
+            call = self._slurm(*_SACCT, *arguments, f"--jobs={','.join(ids)}")
             result = await self.login.run(call)
             if _NO_ACCOUNTING in result.stderr:
                 return None
             if result.status:
                 raise BackendError(self.login.explain(call, result))
-            found |= records.accounted_endings(result.stdout)
-        return match_pilots(pilots, found)
+            answers.append(result.stdout)
+        return "\n".join(answers)
 
-    async def diagnose(self, batches: Sequence[Batch[SlurmOptions]]) -> Sequence[Finding]:
-        findings, note = [*await super().diagnose(batches)], None
+    async def _accounting_note(self) -> str | None:
         try:
             await self.login.output(self._slurm(*_SACCT, "--allocations", "--starttime=now"))
         except BackendError as error:
-            note = f"outcomes are known only while squeue shows them (MinJobAge), as {error}"
-        findings.append(Finding("accounting", fix=note))
+            return f"cpu time is unknown, and outcomes are known only for MinJobAge, as {error}"
+        text = await self.login.output(self._slurm("scontrol", "show", "config"))
+        if re.search(r"^JobAcctGatherType += (\(null\)|\S*none)", text, re.MULTILINE):
+            return "Slurm has no JobAcctGatherType, so it counts no cpu time for grid accounting"
+        return None
+
+    async def diagnose(self, batches: Sequence[Batch[SlurmOptions]]) -> Sequence[Finding]:
+        findings = [
+            *await super().diagnose(batches),
+            Finding("accounting", fix=await self._accounting_note()),
+        ]
         shown = await self.login.output(self._slurm("scontrol", "--all", "--oneliner", "show", "partition"))
         tried: dict[tuple[str, ...], Finding] = {}  # A site's throttle counts each try as a submission.
         for batch in batches:

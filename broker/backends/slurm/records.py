@@ -108,30 +108,19 @@ def endings(answer: str) -> dict[tuple[str, str], Ending]:
     return found
 
 
-def accounted_endings(answer: str) -> dict[tuple[str, str], Ending]:
-    """As `endings`, from sacct's jobs and steps. One is provisional while a step has not been closed."""
+def endings_with_cpu_time(answer: str) -> dict[tuple[str, str], Ending]:
+    """As `endings`, from sacct's jobs and steps. A job is left out until all its steps are closed."""
     found: dict[tuple[str, str], Ending] = {}
     latest: dict[tuple[str, str], Ending] = {}  # The job's steps follow it.
     for line in answer.splitlines():
         cpu_time, _, row = line.partition("|")
-        if step := _STEP.match(row):
-            if step[1] == "RUNNING":
-                found |= {key: replace(ending, provisional=True) for key, ending in latest.items()}
-        else:
+        if not (step := _STEP.match(row)):
             latest = {key: replace(end, cpu_time=_cpu_time(cpu_time)) for key, end in endings(row).items()}
             found |= latest
+        elif step[1] == "RUNNING":
+            for key in latest:
+                found.pop(key, None)
     return found
-
-
-def with_accounting(shown: Ending | None, accounted: Ending | None) -> Ending | None:
-    """One ending from the controller's record and from accounting's, which may lag behind it."""
-    if shown is None:
-        return accounted
-    if accounted is None or accounted.started != shown.started:  # Or it has only a run before a requeue.
-        return replace(shown, provisional=shown.started is not None)
-    if shown.outcome is Outcome.REMOVED:
-        return accounted  # It knows who cancelled the job.
-    return replace(shown, cpu_time=accounted.cpu_time, provisional=accounted.provisional)
 
 
 def _cpu_time(text: str) -> float | None:

@@ -2,13 +2,14 @@
 
 import asyncio
 import random
+import shlex
 from dataclasses import replace
 from decimal import Decimal
 
 import pytest
 
 from broker.backends import Accepted, BackendError, Ending, InDoubt, Outcome, PilotRef, Refused, State
-from broker.backends.slurm import SlurmOptions, records
+from broker.backends.slurm import SlurmOptions
 from broker.config.tables import Credentials
 from tests.waiting import eventually
 
@@ -348,7 +349,7 @@ async def test_files_that_cannot_be_deleted_hold_up_no_clean_up(slurm, fault):
 
 @pytest.mark.parametrize("sacct", ["true", "echo 'sacct: error: Connection refused' >&2; exit 1"])
 async def test_outcomes_do_not_depend_on_accounting_that_is_late_or_down(slurm, fault, sacct):
-    fault("sacct", sacct)
+    calls = fault("sacct", sacct)
     driver = slurm()
     pilots = await driver.submit(driver.batch("exit 3")) + await driver.submit(driver.unstarted(1))
     await driver.backend.remove(pilots[1:], spare_started=True)
@@ -357,29 +358,35 @@ async def test_outcomes_do_not_depend_on_accounting_that_is_late_or_down(slurm, 
     assert pilots[0].submitted - 1 <= failed.started <= failed.ended
     assert (removed.outcome, removed.started, removed.exit_code) == (Outcome.REMOVED, None, None)
     assert (failed.cpu_time, failed.provisional, removed.provisional) == (None, True, False)
+    # A listing waits for this call, so it is made only about what the controller cannot tell.
+    assert {call.rpartition("--jobs=")[2] for call in calls()} == {pilots[1].job_id}
 
 
-def test_cpu_time_is_that_of_the_last_run_once_its_steps_are_closed():
+async def test_cpu_time_is_that_of_the_last_run_once_its_steps_are_closed(slurm, fault):
     def job(job_id, cpu_time, state, start):
         return f"{cpu_time}|{job_id}|{state}|0:0|{start}|900|n1|cpu=1|7|site/e/b|"
 
     answer = [
         *(job("1_0", "00:09.000", "PREEMPTED", 100), job("1_0", "1-00:00:01", "COMPLETED", 500)),
-        *(
-            job("1_1", "00:01.500", "TIMEOUT", 100),
-            "00:00:00|1_1.batch|RUNNING|0:0|100|Unknown|n1|cpu=1||batch|",
-        ),
-        *(job("1_2", "00:00:00", "FAILED", 100), "00:00:00|1_2.batch|FAILED|1:0|100|900|n1|cpu=1||batch|"),
+        job("1_1", "00:01.500", "TIMEOUT", 500),
+        "00:00:00|1_1.batch|RUNNING|0:0|500|Unknown|n1|cpu=1||batch|",
+        *(job("1_2", "00:00:00", "FAILED", 500), "00:00:00|1_2.batch|FAILED|1:0|500|900|n1|cpu=1||batch|"),
+        job("1_3", "00:09.000", "PREEMPTED", 100),
     ]
-    found = records.accounted_endings("\n".join(answer))
-    assert {job_id: (end.cpu_time, end.provisional) for (job_id, _), end in found.items()} == {
-        "1_0": (86401, False),
-        "1_1": (1.5, True),
-        "1_2": (None, False),
-    }
-    # Accounting has only the run before a requeue so far.
-    lagging = records.with_accounting(Ending(Outcome.COMPLETED, 700, 900), found["1_0", "b"])
-    assert (lagging.started, lagging.cpu_time, lagging.provisional) == (700, None, True)
+    backend = slurm().backend
+    endings = {PilotRef(f"1_{n}", "b", 0): Ending(Outcome.COMPLETED, 500, 900) for n in range(5)}
+    fault("sacct", f"printf '%s\\n' {shlex.join(answer)}")
+    found = await backend.cpu_times(endings)
+    assert {pilot.job_id: seconds for pilot, seconds in found.items()} == {"1_0": 86401, "1_2": None}
+    fault("sacct", "echo 'Slurm accounting storage is disabled' >&2; exit 1")
+    assert await backend.cpu_times(endings) == dict.fromkeys(endings)
+
+
+@pytest.mark.parametrize("plugin", ["(null)", "jobacct_gather/none", "jobacct_gather/cgroup"])
+async def test_a_live_check_tells_of_a_cluster_that_counts_no_cpu_time(slurm, fault, plugin):
+    fault("scontrol", f'real "$@" | sed "s,jobacct_gather/linux,{plugin},"')
+    notes = [each.fix for each in await slurm().backend.diagnose([]) if each.fix]
+    assert ["JobAcctGatherType" in note for note in notes] == ([] if "cgroup" in plugin else [True])
 
 
 async def test_a_look_up_that_failed_is_an_error_and_a_cluster_without_accounting_is_not(slurm, fault):
