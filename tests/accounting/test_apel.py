@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 import pytest
+from structlog.testing import capture_logs
 
 from broker.accounting.export import exporter, outgoing
 from broker.accounting.export.destination import ExportError
@@ -193,3 +194,15 @@ async def test_a_missing_directory_is_a_fault_and_a_new_one_gets_only_what_is_le
     other.mkdir()
     await catch_up(store, other)
     assert ids(ssmsend(other)) == ids_of([2])
+
+
+async def test_the_payloads_cpu_time_stands_in_and_the_log_has_what_is_left_out(store, directory):
+    pilots = [accounted(1), *(accounted(number, cpu_time=None) for number in (2, 3, 4))]
+    for made, claimed in zip(pilots, (5000, 5000, 10**9), strict=False):
+        made.work = Work(1800, True, 1, 0, 7200, 0, 0, 0, 0, 4)._replace(cpu_time=claimed)
+    await record(store, [*pilots, *map(pilot, range(5, 10)), pilot(10, Outcome.REMOVED, ran=None)])
+    with capture_logs() as logged:
+        await catch_up(store, directory)
+    sent = {each["LocalJobId"][:2]: each["CpuDuration"] for each in ssmsend(directory)}
+    assert sent == {"b1": "7000", "b2": "5000", "b3": "7200", "b4": "0"}
+    assert [(each["count"], each.get("core_hours")) for each in logged] == [(5, 10), (1, None)]

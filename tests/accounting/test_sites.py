@@ -143,7 +143,7 @@ async def test_a_record_waits_for_its_cpu_time_across_outages_and_restarts(rig, 
         assert runs(rig) == []
         await rig.restart()
         await rig.wait(hours * 3600)
-    assert [run.cpu_time for run in runs(rig)] == [cpu_time]
+    assert [run.pilot.ending.cpu_time for run in runs(rig)] == [cpu_time]
     await rig.stop()
 
 
@@ -159,7 +159,7 @@ async def test_accounting_that_hangs_delays_no_pilot_and_a_dropped_back_end_keep
     rig.path.write_text('[broker]\nname = "test"\nstate_dir = "state"')
     await rig.start()
     await rig.wait(120)
-    assert [run.cpu_time for run in runs(rig)] == [None] * 2
+    assert [run.pilot.ending.cpu_time for run in runs(rig)] == [None] * 2
     await rig.stop()
 
 

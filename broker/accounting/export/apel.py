@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from broker.accounting.export.destination import Destination, ExportError
 from broker.accounting.export.outgoing import Outgoing
-from broker.accounting.export.runs import Run, log_sent, runs_of
+from broker.accounting.export.runs import Run, runs_of
 from broker.config.exports import ApelSettings
 from broker.model.records import Pilot
 
@@ -36,7 +36,6 @@ class Apel(Destination):
         if runs := [run for run in runs if run.pilot.id not in refused]:
             records = {_value(run.id): record(run, self._broker) for run in runs}
             await _in_thread(lambda: self._outgoing.add(_HEADER, records))
-            log_sent(self.subject, runs)
         return refused
 
 
@@ -51,7 +50,7 @@ def record(run: Run, broker: str) -> str:
         "LocalUserId": place.client,
         "VO": run.vo,
         "WallDuration": run.end - run.start,
-        "CpuDuration": run.cpu_time or 0,
+        "CpuDuration": run.cpu_time,
         "Processors": run.cores,
         "NodeCount": 1,
         "StartTime": run.start,

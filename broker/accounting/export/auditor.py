@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from broker.accounting.export.destination import Destination, ExportError
-from broker.accounting.export.runs import Run, log_sent, runs_of
+from broker.accounting.export.runs import Run, runs_of
 from broker.config.exports import AuditorSettings
 from broker.model.records import Pilot
 from broker.process import http
@@ -44,7 +44,6 @@ class Auditor(Destination):
                     raise _failure("record", reply)
         elif reply != _STORED:
             raise _failure("records", reply)
-        log_sent(self.subject, [run for run in runs if run.pilot.id not in refused])
         return refused
 
     async def _post(self, path: str, content: object) -> Reply:
@@ -74,7 +73,7 @@ def record(run: Run, broker: str) -> dict[str, Any]:
         "headnode": broker,
         "user_id": place.client,
         "entry": place.entry,
-        "cpu_time": "unknown" if run.cpu_time is None else "",
+        "cpu_time": run.cpu_time_is,
     }
     # AUDITOR's own collectors and plugins are shipped with both spellings.
     scores = [{"name": name, "value": run.hepscore23} for name in ("HEPscore23", "hepscore23")]
@@ -83,7 +82,7 @@ def record(run: Run, broker: str) -> dict[str, Any]:
         "meta": {key: [value[:_LONGEST_NAME]] for key, value in meta.items() if value},
         "components": [
             {"name": "Cores", "amount": run.cores, "scores": scores},
-            {"name": "TotalCPU", "amount": run.cpu_time or 0, "scores": []},
+            {"name": "TotalCPU", "amount": run.cpu_time, "scores": []},
             {"name": "NNodes", "amount": 1, "scores": []},
         ],
         "start_time": datetime.fromtimestamp(run.start, UTC).isoformat(),

@@ -10,6 +10,7 @@ from broker.accounting.export.apel import Apel
 from broker.accounting.export.auditor import Auditor
 from broker.accounting.export.destination import Destination, ExportError
 from broker.accounting.export.opensearch import OpenSearch
+from broker.accounting.export.runs import Omissions
 from broker.config.exports import ApelSettings, AuditorSettings, DestinationSettings
 from broker.model.records import Pilot
 from broker.state.faults import Faults
@@ -75,11 +76,19 @@ class Exporter:
             doubled = min(max(self._retry_pause * 2, self._settings.interval), LONGEST_PAUSE)
             self._retry_pause = doubled if cursor.refused else 0
             self._retry_at = time.monotonic() + self._retry_pause
-        while len(cursor.refused) < MOST_REFUSED:
-            pilots, moved = await self._store.read(partial(history.ended_after, cursor=cursor, count=BULK))
-            if not pilots:
-                break
-            cursor = await self._send(pilots, moved)
+        omissions = Omissions()
+        try:
+            while len(cursor.refused) < MOST_REFUSED:
+                pilots, moved = await self._store.read(
+                    partial(history.ended_after, cursor=cursor, count=BULK)
+                )
+                if not pilots:
+                    break
+                cursor = await self._send(pilots, moved)
+                if not isinstance(self._destination, OpenSearch):  # It gets every pilot.
+                    omissions.add(pilots)
+        finally:
+            omissions.log(self.subject)
         return len(cursor.refused)
 
     async def _send(self, pilots: list[Pilot], cursor: history.Cursor) -> history.Cursor:

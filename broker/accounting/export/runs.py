@@ -1,12 +1,13 @@
 """What grid accounting is told of a pilot. APEL's and AUDITOR's records are both made from it."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 import structlog
 
 from broker.model.records import Pilot
-from broker.policy.usage import cores_of, time_run, usage_of
+from broker.policy.usage import cores_of, cpu_time_of, time_run, usage_of
 
 log = structlog.get_logger()
 
@@ -21,7 +22,9 @@ class Run(NamedTuple):
     cores: int
     start: int
     end: int
-    cpu_time: int | None
+    cpu_time: int
+    # Where the batch system has no figure, the payloads' is the nearest that was measured. Else it is 0.
+    cpu_time_is: Literal["", "payloads", "unknown"]
 
     @property
     def id(self) -> str:
@@ -41,13 +44,37 @@ def _run_of(pilot: Pilot) -> Run | None:
         return None
     if not pilot.work and (pilot.started is None or time_run(pilot, ending.ended) is None):
         return None
-    wall = round(usage_of(pilot, ending.ended).allocated / cores)  # As `report` counts it.
+    usage = usage_of(pilot, ending.ended)
+    wall = round(usage.allocated / cores)  # As `report` counts it.
     start = round(ending.ended - wall if pilot.started is None else pilot.started)
-    cpu_time = None if ending.cpu_time is None else round(ending.cpu_time)
-    return Run(pilot, terms.site, terms.vo, terms.hepscore23, cores, start, start + wall, cpu_time)
+    run = Run(pilot, terms.site, terms.vo, terms.hepscore23, cores, start, start + wall, 0, "unknown")
+    if ending.cpu_time is not None:
+        return run._replace(cpu_time=round(ending.cpu_time), cpu_time_is="")
+    if (of_payloads := cpu_time_of(pilot, usage)) is not None:
+        return run._replace(cpu_time=round(of_payloads), cpu_time_is="payloads")
+    return run
 
 
-def log_sent(subject: str, runs: Sequence[Run]) -> None:
-    if unknown := [run.pilot.place.entry for run in runs if run.cpu_time is None]:
-        text = "the cpu time of some pilots is unknown, and was sent as 0"
-        log.warning(text, to=subject, count=len(unknown), entries=sorted(set(unknown)))
+class Omissions:
+    """What a round's records lack, compared with `report`, for one line in the log."""
+
+    def __init__(self) -> None:
+        self._no_cpu_time = Counter[str]()  # Pilots by entry.
+        self._no_site: list[float] = []  # Each pilot's core seconds.
+
+    def add(self, pilots: Iterable[Pilot]) -> None:
+        for pilot in pilots:
+            assert pilot.ending and pilot.ending.ended is not None
+            if pilot.terms.site is None and pilot.started is not None and not pilot.ending.provisional:
+                self._no_site.append(usage_of(pilot, pilot.ending.ended).allocated)
+            elif (run := _run_of(pilot)) and run.cpu_time_is == "unknown":
+                self._no_cpu_time[pilot.place.entry] += 1
+
+    def log(self, subject: str) -> None:
+        if self._no_site:
+            text = "pilots that ended before their entry had a site, or are another factory's, are not sent"
+            hours = round(sum(self._no_site) / 3600, 1)
+            log.warning(text, to=subject, count=len(self._no_site), core_hours=hours)
+        if self._no_cpu_time:
+            text = "the cpu time of some pilots is unknown, and was sent as 0"
+            log.warning(text, to=subject, count=self._no_cpu_time.total(), entries=sorted(self._no_cpu_time))
