@@ -17,12 +17,15 @@ lsf.project = "stars"
 """
 
 
-def sent(config, entry, client, option):
-    """Each value of the option on the submit command."""
+def command(config, entry, client):
     place = Place(config.entries[entry].sub_entries["default"].backends[0], entry, "default", client)
     batch = parts.make_batch(config, place, 1, parts.SAMPLE_BATCH_ID)
-    words = parts.make_backend(config, place.backend).submit_command(batch).words
-    words = [part for word in words for part in word.split("=", 1)]
+    return parts.make_backend(config, place.backend).submit_command(batch).words
+
+
+def sent(config, entry, client, option):
+    """Each value of the option on the submit command."""
+    words = [part for word in command(config, entry, client) for part in word.split("=", 1)]
     return [words[at + 1] for at, word in enumerate(words) if word in option]
 
 
@@ -70,3 +73,10 @@ def test_a_reload_names_the_account_that_changed(load):
     assert changes(load(text), load(text.replace('"astro"', '"new"'))) == {
         "entries/e": ['sub_entries.default.clients.astro.slurm.account: "astro" -> "new"']
     }
+
+
+def test_a_project_in_one_word_with_its_option_counts_too(load):
+    entry = 'backend = "lsf"\nlsf = { project = "other", arguments = ["-Psite", "-x"] }'
+    config = load(f"{CLUSTERS}[entries.e]\n{entry}")
+    assert [sent(config, "e", client, ("-P",)) for client in ("astro", "bio")] == [["stars"], []]
+    assert ["-Psite" in command(config, "e", client) for client in ("astro", "bio")] == [False, True]

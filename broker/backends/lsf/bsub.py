@@ -42,7 +42,8 @@ class LsfOptions(ClientOptions):
     def for_client(self) -> Self:
         if self.arguments is None:
             return self
-        others = (word for before, word in pairwise(["", *self.arguments]) if "-P" not in (before, word))
+        pairs = pairwise(["", *self.arguments])
+        others = (word for before, word in pairs if before != "-P" and not word.startswith("-P"))
         return self.model_copy(update={"arguments": tuple(others)})
 
 
@@ -81,10 +82,11 @@ def problems(batch: Batch[LsfOptions]) -> Iterator[str]:
 def arguments(batch: Batch[LsfOptions], name: str) -> list[str]:
     options = batch.options
     own = default_templates(batch.pilot) if options.arguments is None else options.arguments
+    has_project = any(word.startswith("-P") for word in own)
     return [
         *("-J", f"{name}[1-{batch.count}]"),
         *(["-q", options.queue] if options.queue and "-q" not in own else []),
-        *(["-P", options.project] if options.project and "-P" not in own else []),
+        *(["-P", options.project] if options.project and not has_project else []),
         *(["-H"] if batch.held else []),
         *templates.expand(own, batch),
     ]
