@@ -14,6 +14,7 @@ from broker.backends.protocol import Backend
 from broker.config.effective import Config, Entry
 from broker.config.tables import BackendSettings
 from broker.demand.protocol import Source
+from broker.engine.cpu_times import keep_reading_cpu_times
 from broker.engine.credentials import CredentialReader, Users, files_of_entries
 from broker.engine.orders import Dispatcher
 from broker.engine.parts import Parts
@@ -235,6 +236,7 @@ class Engine:
             self._spawn(part, part.keep_reading())
             return
         self._spawn(part, part.keep_listing(with_upkeep=not self.shadow))
+        self._spawn(part, keep_reading_cpu_times(part.backend, self.ledger))
         if not self.shadow:
             self._spawn(part, part.keep_submitting())
             self._spawn(part, Renewer(part.backend, self.ledger, self.credentials).keep_renewing())
