@@ -54,6 +54,8 @@ class HTCondorOptions(Table):
 def describe(batch: Batch[HTCondorOptions], broker_name: str, log_dir: Path) -> dict[str, str]:
     """The generated submit keys, overridden by the operator's."""
     own = _operators_keys(batch.options)
+    if grid_type_of(batch.options) == "arc":
+        own = arc.unquoted(own)
     replaced = {_canonical(key) for key in own}
     generated = _generated(batch, log_dir)
     description = {key: value for key, value in generated.items() if _canonical(key) not in replaced} | own

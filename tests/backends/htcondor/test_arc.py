@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 
 from broker.backends.htcondor import HTCondorOptions
+from broker.backends.htcondor.arc import unquoted
 from broker.backends.htcondor.description import problems
 from broker.backends.protocol import Batch
 from broker.config.tables import Credentials, PilotSettings
@@ -51,7 +52,7 @@ async def test_an_arc_ce_gets_the_renewed_token_the_files_and_each_runtime_envir
     token, secret = scratch / "site.token", scratch / "credential_a.idtoken"
     token.write_text("first\n")
     secret.write_text("s3cret")
-    submit = {"arc_rte": "ENV/PROXY, APPS/X 1 two", "environment": "\"NOTE='a <b'\""}
+    submit = {"arc_rte": '"ENV/PROXY, APPS/X 1 two"', "environment": "\"NOTE='a <b'\""}
     options = HTCondorOptions(grid_resource=f"arc http://127.0.0.1:{arc.server_port}", submit=submit)
     driver = connect("factory@grid")
     batch = replace(
@@ -86,8 +87,8 @@ async def test_an_arc_ce_gets_the_renewed_token_the_files_and_each_runtime_envir
 @pytest.mark.parametrize(
     ("key", "value", "expected"),
     [
-        ("arc_rte", '"ENV/PROXY"', 'arc_rte would reach ARC with the " in it'),
-        ("Batch_Queue", "a&b", "Batch_Queue would reach ARC with the & in it"),
+        ("arc_rte", '"ENV/PROXY"', None),
+        ("Batch_Queue", "a&b", "write its & as &amp;"),
         ("arc_resources", "<WallTime>60</Walltime>", "mismatched tag"),
         ("arc_resources", "<ng-adl:A>1</ng-adl:A><WallTime>60</WallTime>", None),
         ("arc_rte", "ENV/GLITE,ENV/PROXY", None),
@@ -99,3 +100,12 @@ def test_what_would_spoil_arcs_job_description_is_refused(tmp_path, key, value, 
     batch = Batch("0" * 16, Place("b", "e", "default", "c"), 1, tmp_path / "pilot", PilotSettings(), options)
     found = list(problems(batch, "test", tmp_path))
     assert [expected in each for each in found] == ([True] if expected else [])
+
+
+@pytest.mark.parametrize(
+    ("typed", "sent"),
+    [('"long"', "long"), ("'A/B','C'", "A/B,C"), ('"A", "B 1"', "A, B 1"), ("A it's", "A it's")],
+)
+def test_quotes_around_a_name_do_not_reach_the_site(typed, sent):
+    keys = {"arc_rte": typed, "Batch_Queue": typed, "+ArcRte": typed}
+    assert unquoted(keys) == {"arc_rte": sent, "Batch_Queue": sent, "+ArcRte": typed}
