@@ -30,12 +30,20 @@ def make(folder: Path, former: Sequence[Path]) -> None:
                 _marker(folder, old).touch()
 
 
+def copy_back(folder: Path, old: Path) -> None:
+    """Add to the former folder's list what the entry's own has gained since it took that list over."""
+    with _WRITING:
+        if _marker(folder, old).exists():
+            _add(old / NAME, (folder / NAME).read_bytes())
+
+
 def _marker(folder: Path, old: Path) -> Path:
     return folder / f".has_blacklist_of_{old.name}"
 
 
 def _add(path: Path, content: bytes) -> None:
     known = path.read_bytes()
-    if new := [line for line in content.splitlines() if line not in known.splitlines()]:
+    lines = set(known.splitlines())
+    if new := [line for line in content.splitlines() if line not in lines]:
         with path.open("ab") as file:
             file.write(b"\n" * (not known.endswith(b"\n")) + b"\n".join(new) + b"\n")

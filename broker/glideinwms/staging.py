@@ -5,6 +5,7 @@ File names contain a hash of the content, so a change only adds files, and queue
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -60,6 +61,14 @@ def startups(config: Config) -> Iterator[tuple[Entry, Startup]]:
 
 def folder_of(factory: Factory, entry: str) -> Path:
     return factory.stage_dir / f"entry_{entry}"
+
+
+def copy_blacklists_back(config: Config) -> None:
+    """Pilots that were queued before a rename read the list in the former name's folder. Blocks."""
+    if factory := config.glideinwms:
+        for former, name in config.renames.items():
+            with suppress(OSError):  # Either folder may be gone, or never have been made.
+                blacklist.copy_back(folder_of(factory, name), folder_of(factory, former))
 
 
 def stage_of(

@@ -1,20 +1,25 @@
 """The staging area: its blacklists, `check --live` on it, and the watch on its web server."""
 
+import asyncio
 import os
 import shutil
 import subprocess
+from unittest.mock import AsyncMock
 
 import pytest
 
+from broker.engine.parts import Parts
+from broker.engine.staging import Stager
 from broker.glideinwms import blacklist
 from broker.glideinwms.findings import findings
 from broker.glideinwms.watch import StageWatch
 from broker.model.pilots import Place, State
 from broker.model.records import Terms
 from broker.model.staging import StagingError
-from broker.parts import load_config, make_batch
+from broker.parts import load_config, make_backend, make_batch
 from tests.engine.rig import Rig
 from tests.glideinwms.factory import reconfig, web_server
+from tests.waiting import eventually_async
 
 NODE = os.uname().nodename
 CONFIG = """
@@ -84,6 +89,20 @@ def test_a_blacklist_follows_each_rename_once(configure):
     assert nodes(staged_blacklist(configure("b", "a", "c"))) == ["'two'", "'three'"]
 
 
+async def test_pilots_that_were_queued_before_a_rename_learn_of_nodes_listed_since(configure, tmp_path):
+    (old := staged_blacklist(configure("a"))).write_text("'one'\n")
+    config = configure("b", "never_staged", "a")
+    staged_blacklist(config).write_text("'two'\n")
+    rig = Rig(tmp_path)
+    rig.make_engine(config)
+    watching = asyncio.create_task(StageWatch(rig.ledger, shadow=False).run())
+    try:
+        await eventually_async(lambda: nodes(old) == ["'one'", "'two'"])
+    finally:
+        watching.cancel()
+    assert nodes(staged_blacklist(config)) == ["'two'"]
+
+
 @pytest.mark.parametrize(
     ("content", "listed"),
     [
@@ -148,6 +167,24 @@ def test_global_settings_that_can_no_longer_be_read_are_a_local_fault(configure,
         staged_blacklist(config)
 
 
+@pytest.mark.parametrize("fault", ["its own file is missing", "its folder cannot be written"])
+async def test_a_fault_of_one_entry_holds_back_no_other(configure, tmp_path, fault):
+    other = "[entries.south]\nbackend = 'factory'\npilot.glideinwms.verbosity = 'std'\n"
+    other += "limits = { max_idle = 1, max_total = 1 }"
+    config = configure(more=f"pilot.glideinwms.files = [{{ path = 'own.sh' }}]\n{other}")
+    if "folder" in fault:
+        (tmp_path / "own.sh").touch()
+        (tmp_path / "stage" / "entry_north").touch()
+    rig = Rig(tmp_path)
+    rig.make_engine(config)
+    stager = Stager(make_backend(config, "factory"), rig.ledger, Parts(make_backend, list, make_batch))
+    north, south = (Place("factory", name, "default", "astro") for name in ("north", "south"))
+    assert await stager.stage(stager.make_batch(north, 1, "1" * 16))
+    assert await stager.stage(stager.make_batch(south, 1, "2" * 16)) is None
+    assert list(rig.ledger.staging.reasons) == [north]
+    assert [each.entries for each in rig.ledger.faults] == [{"north"}]
+
+
 async def test_the_check_finds_an_address_that_serves_nothing_or_only_this_machine(configure, web, tmp_path):
     assert await problems(configure(url=f"{web.url}/")) == []
     assert await problems(configure(url=f"{web.url}/x")) == [
@@ -189,6 +226,18 @@ async def test_a_web_server_closes_the_entries_while_it_is_down_if_it_has_ever_a
     ledger.new_pilot(Place("factory", "north", "default", "astro"), "", Terms(), 0, State.RUNNING)
     assert await while_down(True) == (["warning"], [])
     assert await while_down(False) == ([], [])
+    assert [await while_down(down) for down in (True, True, False, True, True)] == [([], [])] * 5
     assert await while_down(True) == (["error"], ["north"])
     assert ledger.staging.reasons["north"] == f"{web.url}/description.aaaaaa.cfg gives status 503"
     assert await while_down(False) == ([], [])
+
+
+async def test_the_default_address_is_not_watched(configure, tmp_path, monkeypatch):
+    configure()
+    path, rig, fetch = tmp_path / "broker.toml", Rig(tmp_path), AsyncMock()
+    monkeypatch.setattr("broker.glideinwms.watch.unserved", fetch)
+    path.write_text(path.read_text().replace("stage_url", "# stage_url"))
+    rig.make_engine(load_config(path))
+    rig.ledger.new_pilot(Place("factory", "north", "default", "astro"), "", Terms(), 0, State.RUNNING)
+    await StageWatch(rig.ledger, shadow=False).check()
+    fetch.assert_not_called()
