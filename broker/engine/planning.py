@@ -29,6 +29,7 @@ log = structlog.get_logger()
 # The event loop gets a turn after so many clients at entries, and a larger plan is made in a thread.
 _SLICE = 200
 _SHORTEST_PAUSE = 0.001  # A time that rounds to now must not make the planner spin.
+_LOGGED_AT_CAUSE = ("unlisted", "backoff", "staging")  # Once, and not for each request that it holds back.
 
 
 class Planner:
@@ -202,7 +203,5 @@ def _log_changes(before: Iterable[Decision], decisions: Iterable[Decision], shad
         about = {"entry": decision.entry, "client": decision.client}
         if shadow and decision.submit and not (last and last.submit == decision.submit):
             log.info("would submit", **about, count=decision.submit)
-        if reason.code not in ("met", "unlisted", "backoff") and not (
-            last and last.reason.code == reason.code
-        ):
+        if reason.code not in ("met", *_LOGGED_AT_CAUSE) and not (last and last.reason.code == reason.code):
             log.info("request is held back", **about, wanted=decision.wanted, reason=reason.text)
