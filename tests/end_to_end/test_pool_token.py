@@ -1,4 +1,7 @@
-"""Real glideins outlive their pool tokens: in Slurm's queue, on its node, and behind a CE."""
+"""Real glideins outlive their pool tokens, queued and running, by a file and through the collector.
+
+The CE is left out: after the collector's restart, the gridmanager would take it for down for five minutes.
+"""
 
 import time
 
@@ -8,7 +11,7 @@ from tests.payloads.glideins import ON_LOOPBACK, write_token
 from tests.waiting import eventually
 
 LIFETIME = 10
-ENTRIES = ("cluster", "ce")
+ENTRIES = ("cluster", "vanilla")
 
 
 def test_a_glidein_joins_after_its_first_token_has_expired_and_on_any_route_rejoins_with_a_later_one(
@@ -16,10 +19,10 @@ def test_a_glidein_joins_after_its_first_token_has_expired_and_on_any_route_rejo
 ):
     token = write_token(grid, scratch, LIFETIME)
 
-    def is_queued():
+    def both_queued():
         if expiry(token, "scitoken") < time.time() + LIFETIME - 2:
             write_token(grid, scratch, LIFETIME)
-        return grid.squeue(daemon.name)
+        return grid.condor_q(daemon.name) and grid.squeue(daemon.name)
 
     def run_jobs(script):
         before = set(scratch.glob("out.*"))
@@ -43,18 +46,21 @@ def test_a_glidein_joins_after_its_first_token_has_expired_and_on_any_route_rejo
         "backends": {"slurm": {"type": "slurm"}, "factory": {"type": "htcondor", "schedd": "factory@grid"}},
         "entries": {
             "cluster": entry | {"backend": "slurm", "slurm": {"arguments": ["--begin=now+1day"]}},
-            "ce": entry | {"backend": "factory", "htcondor": {"grid_resource": grid.ce}},
+            "vanilla": entry | {"backend": "factory", "htcondor": {"submit": {"requirements": "false"}}},
         },
         "demand": [static("astro", name, 1) for name in ENTRIES],
     }
     daemon = daemons(config).start()
-    [job] = eventually(is_queued, timeout=240, pause=1)
-    assert grid.condor_q(daemon.name) == []  # That token would expire in the CE's queue.
+    [job] = eventually(both_queued, timeout=240, pause=1)
     end = expiry(token, "scitoken")
     second = claims_of(write_token(grid, scratch, 3600).read_text())["jti"]
     eventually(lambda: time.time() > end + 1)
-    eventually(lambda: grid.condor_q(daemon.name, schedd="ce@grid"), timeout=240, pause=1)
+    daemon.cycles(2)
+    ours = f'GlideinFactory == "{daemon.name}"'
+    grid.run("condor_qedit", "-name", "factory@grid", "-constraint", ours, "Requirements", "true")
+    grid.run("condor_reschedule", "-name", "factory@grid")
     grid.run("scontrol", "update", f"JobId={job['id']}", "StartTime=now")
+    eventually(lambda: len(user.slots()) == 2, timeout=300, pause=1)
 
     # Revoked, a token is as useless as an expired one, and no step has to beat the clock.
     write_token(grid, scratch, 3600)
