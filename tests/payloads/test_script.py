@@ -19,7 +19,7 @@ from broker.model.pilots import Ending, Outcome
 from broker.orders.sealing import KEY_FILE, seal, write_key
 from broker.policy.pool_tokens import had_expired_token
 from broker.state.credentials import claims_of
-from tests.backends.tokens import replace_file, token
+from tests.backends.tokens import token
 from tests.payloads.glideins import batch_of, write_token
 from tests.waiting import eventually
 
@@ -141,24 +141,26 @@ def test_with_an_expired_token_it_leaves_at_once_and_the_broker_does_not_blame_t
     )
 
 
-def test_it_takes_no_older_token_and_when_its_own_ends_it_finishes_its_job_and_leaves(node, user):
+def test_it_takes_no_refused_or_older_token_and_when_its_own_ends_finishes_its_job_and_leaves(node, user):
     user.submit(
         2, script=f"touch {node.folder}/began; until test -e {node.folder}/go; do sleep 1; done; echo ok"
     )
     write_key(node.folder, "ba7c4", node.token)
     node.grid.run("chown", "pilot", node.folder / KEY_FILE)
-
-    def sealed(path):
-        return seal(node.folder, Renewal([path.read_bytes()]))
-
     claims = claims_of(node.token.read_text())
-    older = replace_file(node.folder / "older", token(claims["sub"], claims["iss"], iat=1, exp=2))
-    node.order("ba7c4", SealedToken=f'"{sealed(older)}"')  # With it, it could not join.
+
+    def offer_unsigned_token(issued):
+        sealed = seal(node.folder, Renewal([token(claims["sub"], claims["iss"], iat=issued)]))
+        node.order("ba7c4", SealedToken=f'"{sealed}"')
+
+    offer_unsigned_token(claims["iat"] + 1)
     node.start()
     eventually((node.folder / "began").exists)
-    (node.folder / "next").mkdir()
-    short = write_token(node.grid, node.folder / "next", lifetime=1)
-    node.order("ba7c4", SealedToken=f'"{sealed(short)}"')
+    said = (node.folder / "stdout").read_text
+    assert -1 < said().find("until its pool accepts the renewed one") < said().find("joined")
+    offer_unsigned_token(claims["iat"] - 1)
+    eventually(lambda: "the renewed one was issued earlier" in said())
+    write_token(node.grid, node.folder, lifetime=1)
     eventually(lambda: any(slot["GLIDEIN_ToRetire"] < time.time() for slot in user.slots_with_policy()))
     (node.folder / "go").touch()
     status, words = node.ending()

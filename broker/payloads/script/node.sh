@@ -17,7 +17,7 @@ check_node() {
   done
   { cd "$scratch" && glidein_dir=$(mktemp -d "$PWD/glidein.XXXXXXXX") && cd "$glidein_dir"; } ||
     leave node "cannot write to the scratch directory $scratch: set TMPDIR in setup"
-  mkdir log spool execute tokens checks starting ended
+  mkdir log spool execute tokens trial checks starting ended
   { write_program runs && ./runs; } 2>/dev/null ||
     leave node "cannot run programs in the scratch directory $scratch: set TMPDIR in setup"
   mkfifo wake timer cron_pipe || leave node "cannot make named pipes in the scratch directory $scratch: set TMPDIR in setup"

@@ -23,8 +23,8 @@ look_for_order() {
   read_clocks
   glidein_looked_at=$glidein_age
   ((glidein_pool_answers)) || return 0
-  [[ $glidein_batch ]] && take_sealed_token
   order=$(grep -am 1 -E '^order( [0-9a-z]+){3}( (0|[1-9][0-9]{0,9})){3}$' output)
+  [[ $glidein_batch ]] && take_sealed_token "$1"
   [[ $order == "$glidein_order" ]] && return
   glidein_order=$order
   read -r _ glidein_retire_at glidein_end_by glidein_leave_if_idle \

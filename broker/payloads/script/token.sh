@@ -2,7 +2,7 @@
 # that has a key. HTCondor reads its own copy for each new session.
 
 glidein_token_text='' glidein_token_read_at=0
-glidein_batch='' glidein_sealed_sum=''                            # Set only with a key.
+glidein_batch='' glidein_sealed_sum='' glidein_refused_sum=''     # Set only with a key.
 glidein_token_end=$glidein_never glidein_token_due=$glidein_never # When it expires, and must have been renewed.
 glidein_token_retires=$glidein_never                              # Set only while a renewal is overdue.
 
@@ -19,12 +19,12 @@ latest() {
   echo "$latest"
 }
 
-# From standard input to token.new. It fails if there is no token.
-extract_token() { (umask 077 && grep -av '^ *#' | grep -aoE 'eyJ[A-Za-z0-9._=-]+' >token.new); }
+# From standard input to trial/pool. It fails if there is no token.
+extract_token() { (umask 077 && grep -av '^ *#' | grep -aoE 'eyJ[A-Za-z0-9._=-]+' >trial/pool); }
 
 install_token() {
   local notice=60
-  mv -f token.new tokens/pool || return
+  mv -f trial/pool tokens/pool || return
   glidein_token_end=$(latest exp tokens/pool) glidein_token_retires=$glidein_never
   # To retire, it must still be able to tell its collector.
   lower notice $((glidein_token_end > glidein_time ? (glidein_token_end - glidein_time) / 10 : 0))
@@ -39,19 +39,32 @@ take_sent_token() {
   extract_token <token.sent && install_token && glidein_token_text=$text
 }
 
-# From the collector's answer; the broker's orders/sealing.py has the other half. An older one is not taken.
+# take_sealed_token RUNNER, from the collector's answer. The broker's orders/sealing.py has the other half.
 take_sealed_token() {
-  local sum text
-  while IFS=': ' read -r sum text _; do
-    [[ $sum != order && $sum != "$glidein_sealed_sum" ]] || continue
-    [[ $(printf %s "$text" | cat - key | sha256sum) == "$sum "* ]] || continue
-    if openssl enc -d -aes-256-ctr -pbkdf2 -iter 1 -md sha256 -a -A -pass file:key <<<"$text" | extract_token; then
-      (($(latest iat token.new) < $(latest iat tokens/pool))) || install_token
-    else
+  local sealed sum text
+  # shellcheck disable=SC2013  # Each is one word, and the loop overwrites the file.
+  for sealed in $(grep -aoE '^[0-9a-f]{64}:[A-Za-z0-9+/=]+' output); do
+    sum=${sealed%:*} text=${sealed#*:}
+    [[ $sum != "$glidein_sealed_sum" && $(printf %s "$text" | cat - key | sha256sum) == "$sum "* ]] || continue
+    if ! openssl enc -d -aes-256-ctr -pbkdf2 -iter 1 -md sha256 -a -A -pass file:key <<<"$text" | extract_token; then
       say "it cannot decrypt its renewed token: the node needs openssl 1.1.1 or newer"
+    elif (($(latest iat trial/pool) < $(latest iat tokens/pool))); then
+      say "it keeps its token, since the renewed one was issued earlier"
+    elif pool_accepts_trial "$1"; then
+      install_token
+    else
+      [[ $sum == "$glidein_refused_sum" ]] || say "it keeps its token until its pool accepts the renewed one"
+      glidein_refused_sum=$sum
+      continue
     fi
     glidein_sealed_sum=$sum
-  done <output
+  done
+}
+
+# With a token that its pool refuses, it could not ask for a better one.
+pool_accepts_trial() {
+  "$1" 10 env _CONDOR_SEC_TOKEN_DIRECTORY="$PWD/trial" _CONDOR_SEC_TOKEN_SYSTEM_DIRECTORY="$PWD/trial" \
+    "$glidein_release/bin/condor_status" -master -constraint false
 }
 
 # The broker reads the time in this message, and does not blame the site if it has passed.
