@@ -124,7 +124,8 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
     def local_files(self, batch: Batch[OptionsT]) -> Mapping[Path, int]:
         """The files of this machine that `submit` needs, each with its mode for `os.access`. No I/O.
 
-        The broker tries them first, so that no site is blamed for one.
+        The broker tries them first, so that no site is blamed for one. `os.F_OK` is for a file that
+        a server opens: it may be in a folder that is closed to the broker.
         """
         return dict.fromkeys((batch.executable, *batch.files), os.R_OK)
 

@@ -108,8 +108,18 @@ class Stager:
             batch.prepare()
         for path, access in files.items():
             with blamed_on(path, "cannot be read"):
-                if not stat.S_ISREG(path.stat().st_mode):
-                    raise StagingError(path, f"{path} is not a file")
-                path.open("rb").close()
-            if access & os.X_OK and not os.access(path, os.X_OK):
-                raise StagingError(path, f"{path} is not an executable file")
+                _try_file(path, access)
+
+
+def _try_file(path: Path, access: int) -> None:
+    try:
+        mode = path.stat().st_mode
+    except PermissionError:
+        if access == os.F_OK:  # The service's sandbox closes /home, but not to a schedd.
+            return
+        raise
+    if not stat.S_ISREG(mode):
+        raise StagingError(path, f"{path} is not a file")
+    path.open("rb").close()
+    if access & os.X_OK and not os.access(path, os.X_OK):
+        raise StagingError(path, f"{path} is not an executable file")

@@ -148,9 +148,10 @@ class SiteHealth:
                 self._update(pilot.place, backoff.proved(self[health_key(pilot.place)], pilot))
 
     def _would_be_replaced(self, pilot: Pilot, now: float) -> bool:
-        """Whether a request that knows nothing of jobs still asks for such pilots."""
+        """Whether its own request knows nothing of jobs, and still asks for such pilots."""
         requests = self._demand.of(pilot.place.entry, pilot.place.client)
-        asked = any(each.idle and not each.follows_jobs for each in requests)
+        own = [each for each in requests if each.tag == pilot.place.request] or requests
+        asked = any(each.idle and not each.follows_jobs for each in own)
         return asked and not is_retiring(self._controls.retiring_at(self._config, pilot.place), pilot, now)
 
     def _credit_later(self, pilot: Pilot, now: float) -> None:

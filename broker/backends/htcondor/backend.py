@@ -51,7 +51,7 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
         return tuple(description.problems(batch, self.broker_name, self.log_dir(batch.id)))
 
     def local_files(self, batch: Batch[HTCondorOptions]) -> Mapping[Path, int]:
-        return dict.fromkeys(description.local_files(batch), os.R_OK)
+        return dict.fromkeys(description.local_files(batch), os.F_OK)
 
     def hosts(self, options: HTCondorOptions) -> Sequence[str]:
         return description.hosts(options)
