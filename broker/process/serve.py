@@ -1,6 +1,7 @@
 """The child's side of a `Worker`. It imports little, since every worker pays for it in memory."""
 
 import gc
+import os
 import pickle
 import pkgutil
 import struct
@@ -30,6 +31,7 @@ def _messages(stream: BinaryIO) -> Iterator[Any]:
 
 def serve() -> None:
     """Answer calls until the parent hangs up. Standard input is a socket, and carries both directions."""
+    os.environ.pop("PYTHONPATH", None)  # It would break another Python, such as a pilot's under `getenv`.
     gc.set_threshold(50_000, 20, 100)  # A large answer is many objects and no cycles.
     with open(0, "rb") as incoming, open(0, "wb", closefd=False) as outgoing:
 

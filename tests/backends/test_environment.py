@@ -64,7 +64,8 @@ async def test_under_sudo_a_command_gets_what_it_needs_and_its_pilot_no_secret(
 async def test_getenv_and_env_macros_find_no_secret(grid, as_pilot, printed):
     options = HTCondorOptions(submit={"getenv": True, "environment": '"ASKED=$ENV(PGPASSWORD)"'})
     settings = HTCondorSettings(type="htcondor", schedd="factory@grid")
-    assert "hunter2" not in await printed(HTCondorBackend, settings, options)
+    environment = await printed(HTCondorBackend, settings, options)
+    assert "hunter2" not in environment and "PYTHONPATH" not in environment
 
 
 def test_the_daemons_account_cannot_read_its_environment(grid, daemons):
