@@ -1,5 +1,6 @@
 """`install-service`: writes the files of deploy/ for an installed wheel. The packages carry their own."""
 
+import os
 import sys
 import sysconfig
 from pathlib import Path
@@ -30,12 +31,17 @@ def install_service(
         fail(
             f"{command} does not exist. Install the wheel in a virtual environment, and run this from there."
         )
+    os.umask(0o022)  # Prometheus and Grafana read their files under their own accounts.
     for name, text in _files(command).items():
         _write(root / name, text)
         say(f"Wrote {root / name}")
-    for path in (command, Path(sys.executable).resolve()):
-        if any(map(path.is_relative_to, _HIDDEN_FROM_SERVICE)):
-            say(f"WARNING The service cannot start, as it does not see {path}. Install under /opt.", err=True)
+    needed = (command, Path(sys.executable).resolve())
+    if hidden := [str(path) for path in needed if any(map(path.is_relative_to, _HIDDEN_FROM_SERVICE))]:
+        say(
+            f"WARNING The service cannot start, as it does not see {' or '.join(hidden)}. "
+            "Make the environment under /opt, with a Python that is not under /home or /root.",
+            err=True,
+        )
     say("Next, run: systemd-sysusers && systemctl daemon-reload")
 
 

@@ -75,7 +75,8 @@ def test_the_installed_broker_runs_the_demo(environment, daemons, scratch):
 def test_the_installed_broker_writes_its_service_and_a_first_configuration(environment, tmp_path, program):
     command = environment / "bin" / "pilot-broker"
     unit = tmp_path / "etc/systemd/system/pilot-broker.service"
-    run(command, "install-service", "--root", tmp_path, cwd="/")
+    run(command, "install-service", "--root", tmp_path, cwd="/", umask=0o077)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")} == {0o644, 0o755}
     assert f'ExecStart="{command}" run\n' in unit.read_text()
     assert "/opt/" not in unit.read_text()
     run(program("systemd-analyze"), "verify", "--recursive-errors=no", unit)
