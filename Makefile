@@ -82,7 +82,7 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/has-builders: constraints.txt | $(BIN)/pip
-	@$(BIN)/python $(INSTALL) --constraint constraints.txt hatchling uv
+	@$(BIN)/python $(INSTALL) --constraint constraints.txt hatchling
 	@touch $@
 
 .venv/has-tools: pyproject.toml constraints.txt | $(BIN)/pip

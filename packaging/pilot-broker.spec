@@ -15,6 +15,7 @@ License: Apache-2.0
 # The bundled libraries are for no other package.
 AutoReqProv: no
 Requires: ca-certificates, glibc >= 2.34, libgcc, libstdc++ >= 11, util-linux
+Requires(pre): coreutils, systemd
 Requires(post): coreutils, systemd
 Requires(preun): systemd
 Requires(postun): systemd
@@ -28,8 +29,17 @@ It carries its own Python.
 mkdir -p %{buildroot}
 cp -al %{staged}/. %{buildroot}
 
+%pre
+# @FUNCTIONS@
+if [ "$1" != 1 ]; then stop_for_upgrade; fi
+
 %post
-# @INSTALLED@
+# @FUNCTIONS@
+set_up
+
+%posttrans
+# @FUNCTIONS@
+start_after_upgrade
 
 %preun
 if [ "$1" = 0 ]; then
@@ -38,11 +48,7 @@ if [ "$1" = 0 ]; then
 fi
 
 %postun
-# In an upgrade this runs last, once the old files have gone.
-if [ -d /run/systemd/system ]; then
-  systemctl daemon-reload || true
-  if [ "$1" != 0 ]; then systemctl try-restart pilot-broker.service || true; fi
-fi
+if [ "$1" = 0 ] && [ -d /run/systemd/system ]; then systemctl daemon-reload || true; fi
 
 %files
 %defattr(-,root,root,-)

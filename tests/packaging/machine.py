@@ -20,12 +20,15 @@ echo mounted
 exec cat
 """
 # No systemd runs there. What would go to it is recorded, and what works on files is done.
+# A start fails on a bad configuration.
 _SYSTEMCTL = """#!/bin/sh
 case "$*" in
 *enable* | *disable*) exec systemctl.real --root=/ "$@" ;;
 *is-active*) ;;
+show*) cat /systemctl.state ;;
 *) echo "$*" >>/systemctl.log ;;
 esac
+[ "$1" != start ] || pilot-broker check >/dev/null 2>&1
 """
 
 
@@ -58,6 +61,7 @@ class Machine:
         self.inside = [*self.beside, "chroot", self.root, "env", "-i", "PATH=/usr/sbin:/usr/bin"]
         (self / "usr/bin/systemctl").write_text(_SYSTEMCTL)
         (self / "usr/bin/systemctl").chmod(0o755)
+        self.set_service("inactive")
 
     def __truediv__(self, path):
         return Path(f"/proc/{self._holder.pid}/root{self.root}", path)
@@ -67,6 +71,9 @@ class Machine:
 
     def run(self, *command):
         return run(*self.inside, *command, stdin=subprocess.DEVNULL)
+
+    def set_service(self, state):
+        (self / "systemctl.state").write_text(state)
 
     def systemctl_calls(self):
         """The verbs that systemd got since the last call."""

@@ -79,8 +79,11 @@ def test_the_deb_keeps_pilots_queued_across_an_upgrade_and_a_purge_keeps_state(
         first = queued()
         assert len(first) == 3
 
-        machine.run("dpkg", "--force-unsafe-io", "--install", shutil.copy(deb, scratch))
-        assert machine.systemctl_calls()[-2:] == ["daemon-reload", "try-restart"]
+        machine.set_service("active")
+        machine.run("dpkg", "--force-unsafe-io", "--unpack", shutil.copy(deb, scratch))
+        assert machine.systemctl_calls() == ["stop"]
+        assert "did not start" not in machine.run("dpkg", "--configure", "pilot-broker")
+        assert machine.systemctl_calls() == ["daemon-reload", "start"]
         assert not (machine / STALE).exists()
         assert (machine / CONFIG).read_text() == edited
         assert machine.is_enabled() and machine.has_its_state()
@@ -90,6 +93,18 @@ def test_the_deb_keeps_pilots_queued_across_an_upgrade_and_a_purge_keeps_state(
         assert daemon.command("request", "set", "astro", "north", "--idle", "9").returncode == 0
         daemon.reaches("north", idle=5, in_doubt=0)
         assert len(queued()) == 5 and first < queued()
+
+    def script(name, *arguments):
+        return machine.run(f"/var/lib/dpkg/info/pilot-broker.{name}", *arguments)
+
+    script("preinst", "upgrade")
+    script("postinst", "abort-upgrade")
+    assert machine.systemctl_calls() == ["stop", "start"]
+
+    machine.set_service("inactive")
+    script("preinst", "upgrade")
+    script("postinst", "configure", "0")
+    assert machine.systemctl_calls() == ["daemon-reload"]
 
     machine.run("dpkg", "--remove", "pilot-broker")
     assert machine.systemctl_calls() == ["stop", "daemon-reload"]
@@ -167,3 +182,15 @@ def test_the_bundle_has_the_pinned_versions_and_nothing_of_the_machine_that_buil
     assert [path for path, text in texts if any(each in text for each in paths)] == []
     for name in ("openssl", "python"):
         assert list((unpacked / BUNDLE).glob(f"licences/{name}-*/LICENSE*"))
+    for name in ("htcondor", "psycopg_binary", "cryptography"):  # As packaging/copyright says.
+        assert list(site_packages.glob(f"{name}-*/sboms/*"))
+
+
+def test_a_build_names_every_program_that_it_lacks(tmp_path):
+    for name in ("bash", "dirname", "realpath", "dpkg-deb", "objdump"):
+        (tmp_path / name).symlink_to(shutil.which(name) or "/bin/true")
+    done = subprocess.run(
+        [ROOT / "packaging/build", tmp_path], env={"PATH": tmp_path}, capture_output=True, text=True
+    )
+    assert done.returncode == 1
+    assert re.findall(r"(\S+) is missing\. \w", done.stderr) == ["rpmbuild", "micromamba"]

@@ -4,12 +4,12 @@ from tests.packaging.machine import CONFIG, UNIT, run
 
 pytestmark = pytest.mark.timeout(1800)  # The first test waits for the build.
 
-# A later release with another default configuration and no other file.
-LATER = """
+# An earlier release with another default configuration and no other file.
+EARLIER = """
 Name: pilot-broker
-Version: 999
+Version: 0
 Release: 1
-Summary: A later release
+Summary: An earlier release
 License: Apache-2.0
 %description
 %install
@@ -67,15 +67,21 @@ def test_the_rpm_is_installed_removed_and_upgraded_with_its_state_and_configurat
     assert not (machine / "usr/lib/pilot-broker").exists()
     (machine / f"{CONFIG}.rpmsave").rename(machine / CONFIG)
 
-    # A site that has its file and its unit from a wheel.
+    # A site that has its file and its unit from a wheel, and runs that service.
+    machine.set_service("active")
     (machine / "etc/systemd/system/pilot-broker.service").touch()
     assert "is used in place of" in manage("--install", rpm)
     assert machine.systemctl_calls() == ["daemon-reload"]
 
-    (tmp_path / "later.spec").write_text(LATER)
-    run("rpmbuild", "-bb", "--define", f"_topdir {tmp_path / 'later'}", tmp_path / "later.spec")
-    manage("--upgrade", *tmp_path.glob("later/RPMS/*/*.rpm"))
-    assert machine.systemctl_calls() == ["daemon-reload", "try-restart"]
+    (tmp_path / "earlier.spec").write_text(EARLIER)
+    run("rpmbuild", "-bb", "--define", f"_topdir {tmp_path / 'earlier'}", tmp_path / "earlier.spec")
+    manage("--upgrade", "--oldpackage", *tmp_path.glob("earlier/RPMS/*/*.rpm"))
+    assert machine.systemctl_calls() == []
+    assert not (machine / UNIT).exists() and not (machine / "usr/lib/pilot-broker").exists()
+
+    edited += "no_such_key = 1\n"
+    (machine / CONFIG).write_text(edited)
+    assert "did not start again" in manage("--upgrade", rpm)
+    assert machine.systemctl_calls() == ["stop", "daemon-reload", "start"]
     assert (machine / CONFIG).read_text() == edited
     assert machine.has_its_state()
-    assert not (machine / UNIT).exists() and not (machine / "usr/lib/pilot-broker").exists()
