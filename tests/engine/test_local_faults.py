@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +40,7 @@ async def test_a_full_disk_is_one_fault_for_a_hundred_sites_and_clears_by_itself
         await rig.start("".join(f"[entries.{name}]\n{STATIC.format('c', name)}" for name in ENTRIES))
         await rig.wait(100)
     assert [line["event"] for line in log if line["log_level"] != "info"] == ["staging fails"]
+    assert sum("No space left" in str(line) for line in log) == 1
     [fault] = rig.ledger.faults
     text = (
         f"a local fault holds back pilots: {rig.path.parent}/state cannot be written: No space left on device"
@@ -121,6 +123,47 @@ async def test_an_executable_is_tried_as_its_back_end_needs_it(rig, tmp_path, na
     (tmp_path / "plain").write_text("#!/bin/sh\n")
     stager, batch = real_stager(rig, tmp_path / name, f"type = '{backend}'", more)
     assert await stager.stage(batch) == (expected and f"{tmp_path / name} {expected}")
+
+
+@pytest.mark.parametrize(("backend", "is_fault"), [("htcondor", False), ("slurm", True)])
+async def test_a_schedd_may_open_an_executable_that_the_sandbox_hides(rig, monkeypatch, backend, is_fault):
+    hidden, stat = Path("/home/astro/pilot.sh"), Path.stat
+    stager, batch = real_stager(rig, hidden, f"type = '{backend}'")
+
+    def sandboxed(path, **keys):  # No mode closes a folder to root, who may be running the tests.
+        if path == hidden:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return stat(path, **keys)
+
+    monkeypatch.setattr(Path, "stat", sandboxed)
+    assert await stager.stage(batch) == (f"{hidden} cannot be read: Permission denied" if is_fault else None)
+
+
+@pytest.mark.parametrize(
+    ("resource", "content", "expected"),
+    [
+        ("arc ce.invalid", " a.b.c\r\n\r\n", ""),
+        ("arc ce.invalid", "# for astro\na.b.c\n", "holds more than the token"),
+        ("arc ce.invalid", "\ufeffa.b.c\n", "begins with a byte order mark"),
+        ("condor ce.invalid ce.invalid:9619", "# for astro\na.b.c\n", ""),
+        ("condor ce.invalid ce.invalid:9619", "\ufeffa.b.c\n", "begins with a byte order mark"),
+    ],
+)
+async def test_a_token_file_that_a_ce_would_misread_is_a_local_fault(rig, resource, content, expected):
+    (token := rig.path.parent / "token").write_text(content)
+    more = f"htcondor.grid_resource = '{resource}'\ncredentials.scitoken_file = '{token}'"
+    stager, batch = real_stager(rig, "/bin/true", more=more)
+    assert (await stager.stage(batch) or "").partition(",")[0] == (expected and f"{token} {expected}")
+
+
+async def test_a_token_file_that_hangs_closes_nothing(rig, monkeypatch):
+    monkeypatch.setattr("broker.backends.htcondor.token_file._PATIENCE", 0)
+    os.mkfifo(token := rig.path.parent / "token")
+    more = f"htcondor.grid_resource = 'arc ce.invalid'\ncredentials.scitoken_file = '{token}'"
+    stager, batch = real_stager(rig, "/bin/true", more=more)
+    with token.open("r+b", buffering=0):  # Readers wait for as long as a writer has it open.
+        assert await stager.stage(batch) is None
+        token.unlink()
 
 
 async def test_a_file_system_that_hangs_takes_one_thread(rig):
