@@ -126,12 +126,7 @@ def make_batch(
         from broker.glideinwms.startup import with_factory_tags
 
         batch = with_factory_tags(batch, config.glideinwms, request)
-    batch = _payload(pilot.payload).build(batch, config, request)
-    if config.backends[place.backend].type == "htcondor" and batch.credentials.scitoken_file:
-        from broker.backends.htcondor.token_file import with_token_check
-
-        return with_token_check(batch)
-    return batch
+    return _payload(pilot.payload).build(batch, config, request)
 
 
 def read_output(logs: Logs) -> Logs:

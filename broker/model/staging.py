@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
+
+Clutter = Literal["a byte order mark", "more than the token"]  # What an editor leaves in a token's file.
 
 
 class StagingError(OSError):

@@ -2,10 +2,11 @@
 
 import asyncio
 import base64
+import codecs
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ import structlog
 
 from broker.model import scopes
 from broker.model.requests import CredentialFile, CredentialKind
+from broker.model.staging import Clutter
 from broker.model.units import format_time
 from broker.state.marks import Marks
 
@@ -36,10 +38,10 @@ class Validity(NamedTuple):
 
 def expiry(path: Path, kind: CredentialKind) -> float | None:
     """None for a token that names no expiry."""
-    return valid.end if (valid := _validity(path, kind)) else None
+    return valid.end if (valid := _validity(path, kind, *_read(path))) else None
 
 
-def _validity(path: Path, kind: CredentialKind) -> Validity | None:
+def _read(path: Path) -> tuple[bytes, float]:
     try:
         if not path.is_file():
             raise CredentialError(f"{path} does not exist, or is not a file")
@@ -49,6 +51,10 @@ def _validity(path: Path, kind: CredentialKind) -> Validity | None:
         raise CredentialError(f"{path} cannot be read: {error.strerror}") from None
     if not content.strip() or len(content) > LARGEST_FILE:
         raise CredentialError(f"{path} is empty, or too large for a credential")
+    return content, written
+
+
+def _validity(path: Path, kind: CredentialKind, content: bytes, written: float) -> Validity | None:
     return _of_token(content, written) if kind == "scitoken" else _of_proxy(path, content)
 
 
@@ -96,6 +102,7 @@ class Credential:
     expires: float | None = None
     error: str | None = None
     lifetime: float = inf
+    clutter: Clutter | None = None
     # Only for a token that the broker renews, whose issuer's fault is reported once for all its files:
     lapse: str | None = None  # The problem once it has expired.
     overdue: bool = False  # Its renewal fails.
@@ -121,10 +128,18 @@ def read_credential(path: Path, kind: CredentialKind, known: Credential) -> Cred
     if version and version == known.version:
         return known
     try:
-        valid = _validity(path, kind)
+        content, written = _read(path)
+        valid = _validity(path, kind, content, written)
     except CredentialError as error:
         return Credential(error=str(error))
-    return Credential(version, valid.end, lifetime=valid.end - valid.start) if valid else Credential(version)
+    read = Credential(version, clutter=_clutter(content) if kind == "scitoken" else None)
+    return replace(read, expires=valid.end, lifetime=valid.end - valid.start) if valid else read
+
+
+def _clutter(content: bytes) -> Clutter | None:
+    if content.startswith(codecs.BOM_UTF8):
+        return "a byte order mark"
+    return "more than the token" if len(content.split()) > 1 else None
 
 
 @dataclass(slots=True)

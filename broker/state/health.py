@@ -4,6 +4,7 @@ import heapq
 import random
 from collections.abc import Iterable
 from dataclasses import replace
+from itertools import islice
 
 import structlog
 
@@ -11,7 +12,7 @@ from broker.config.effective import Config
 from broker.model import scopes
 from broker.model.health import Health, HealthKey, health_key
 from broker.model.messages import quoting
-from broker.model.pilots import Ending, Outcome, Place
+from broker.model.pilots import Ending, Outcome, Place, State
 from broker.model.records import Pilot
 from broker.model.units import format_duration
 from broker.model.work import NO_PAYLOAD
@@ -22,6 +23,7 @@ from broker.state.controls import Controls
 from broker.state.demand import Demand
 from broker.state.journal import Journal, from_note
 from broker.state.marks import Marks
+from broker.state.pilots import LivePilots
 from broker.store.changes import Saved
 
 log = structlog.get_logger()
@@ -39,6 +41,7 @@ class SiteHealth:
         marks: Marks,
         controls: Controls,
         demand: Demand,
+        pilots: LivePilots,
         saved: Saved,
         rng: random.Random,
     ) -> None:
@@ -47,6 +50,7 @@ class SiteHealth:
         self._marks = marks
         self._controls = controls
         self._demand = demand
+        self._pilots = pilots
         self._rng = rng
         self._health = {
             HealthKey(*key.rsplit("/", 2)): from_note(Health, value)
@@ -132,6 +136,7 @@ class SiteHealth:
             ending.outcome is Outcome.COMPLETED
             and _ran_nothing(pilot, ending)
             and self._would_be_replaced(pilot, now)
+            and not self._older_ones_work(pilot)
         ):
             reason = "pilots leave without a payload"
             self._failed(pilot, replace(health, failed_after=ran, empty=True), reason, now)
@@ -153,6 +158,16 @@ class SiteHealth:
         own = [each for each in requests if each.tag == pilot.place.request] or requests
         asked = any(each.idle and not each.follows_jobs for each in own)
         return asked and not is_retiring(self._controls.retiring_at(self._config, pilot.place), pilot, now)
+
+    def _older_ones_work(self, empty: Pilot) -> bool:
+        """glidein_startup.sh makes no reports, but one that outlives a younger, idle one has a job."""
+        place, margin = empty.place, self._config.upkeep_of(empty.place.entry).backoff.proven_after
+        return empty.work is None and any(
+            oldest.since + margin < (empty.started or 0)
+            for other in self._pilots.clients(place.entry).get(place.client, ())
+            if other.sub_entry == place.sub_entry
+            for oldest in islice(self._pilots.at(other, State.RUNNING), 1)
+        )
 
     def _credit_later(self, pilot: Pilot, now: float) -> None:
         settings = self._config.upkeep_of(pilot.place.entry).backoff

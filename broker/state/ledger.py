@@ -5,7 +5,6 @@ import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import islice
 from math import inf
 
 import structlog
@@ -18,7 +17,7 @@ from broker.model.pilots import Ending, Outcome, Place, Seen, State
 from broker.model.records import BatchRecord, Pilot, Spend, Terms
 from broker.model.scopes import Scope
 from broker.model.text import brief
-from broker.model.work import NO_PAYLOAD, Work
+from broker.model.work import Work
 from broker.policy.spending import charge, reservation, spent_before_hold
 from broker.policy.usage import Usage, usage_of
 from broker.state.announcements import Announcements
@@ -57,7 +56,9 @@ class Ledger:
         self.controls = Controls(self.journal, self.marks, saved, clock.time())
         self.announcements = Announcements(self.journal, saved)
         self.demand = Demand(config, self.journal, self.marks, saved, self.clock)
-        self.health = SiteHealth(config, self.journal, self.marks, self.controls, self.demand, saved, rng)
+        self.health = SiteHealth(
+            config, self.journal, self.marks, self.controls, self.demand, self.pilots, saved, rng
+        )
         self.batch_sizes = BatchSizes(clock)
         self.credentials = Credentials(self.marks)
         self.oauth_notes = saved.notes.get("oauth", {})  # As they were at the start.
@@ -374,21 +375,9 @@ class Ledger:
         self.recharge(pilot, before)
         self.work.count_ended(pilot, counted)
         if not self.staging.excuses(pilot, ending):
-            if ending.message == NO_PAYLOAD and self._older_ones_work(pilot):
-                ending = replace(ending, message="")  # It was only one too many, and ended well.
             self.health.ended(pilot, ending, now)
         self.marks.mark_pilots(pilot.place)
         self.journal.pilot(pilot)
-
-    def _older_ones_work(self, empty: Pilot) -> bool:
-        """glidein_startup.sh makes no reports, but one that outlives a younger, idle one has a job."""
-        place, margin = empty.place, self.config.upkeep_of(empty.place.entry).backoff.proven_after
-        return any(
-            oldest.since + margin < (empty.started or 0)
-            for other in self.pilots.clients(place.entry).get(place.client, ())
-            if other.sub_entry == place.sub_entry
-            for oldest in islice(self.pilots.at(other, State.RUNNING), 1)
-        )
 
     def cleaned_up(self, backend: str, count: int) -> None:
         """The files of the first `count` of its finished batches have been removed."""

@@ -18,6 +18,7 @@ from broker.model.staging import blamed_on
 from broker.simulator.standins import model_batch
 from broker.store import tables
 from tests.engine.rig import simulated
+from tests.waiting import eventually_async
 
 ENTRIES = [f"e{number}" for number in range(100)]
 STATIC = '[[demand]]\ntype = "static"\nclient = "{}"\nentry = "{}"\nidle = 2\n'
@@ -144,26 +145,18 @@ async def test_a_schedd_may_open_an_executable_that_the_sandbox_hides(rig, monke
     [
         ("arc ce.invalid", " a.b.c\r\n\r\n", ""),
         ("arc ce.invalid", "# for astro\na.b.c\n", "holds more than the token"),
-        ("arc ce.invalid", "\ufeffa.b.c\n", "begins with a byte order mark"),
+        ("arc ce.invalid", "\ufeffa.b.c\n", "holds a byte order mark"),
         ("condor ce.invalid ce.invalid:9619", "# for astro\na.b.c\n", ""),
-        ("condor ce.invalid ce.invalid:9619", "\ufeffa.b.c\n", "begins with a byte order mark"),
+        ("condor ce.invalid ce.invalid:9619", "\ufeffa.b.c\n", "holds a byte order mark"),
     ],
 )
 async def test_a_token_file_that_a_ce_would_misread_is_a_local_fault(rig, resource, content, expected):
     (token := rig.path.parent / "token").write_text(content)
     more = f"htcondor.grid_resource = '{resource}'\ncredentials.scitoken_file = '{token}'"
     stager, batch = real_stager(rig, "/bin/true", more=more)
+    await rig.engine.credentials.read(rig.engine.credentials.in_file)
+    await eventually_async(lambda: rig.ledger.credentials[token, "scitoken"].version)
     assert (await stager.stage(batch) or "").partition(",")[0] == (expected and f"{token} {expected}")
-
-
-async def test_a_token_file_that_hangs_closes_nothing(rig, monkeypatch):
-    monkeypatch.setattr("broker.backends.htcondor.token_file._PATIENCE", 0)
-    os.mkfifo(token := rig.path.parent / "token")
-    more = f"htcondor.grid_resource = 'arc ce.invalid'\ncredentials.scitoken_file = '{token}'"
-    stager, batch = real_stager(rig, "/bin/true", more=more)
-    with token.open("r+b", buffering=0):  # Readers wait for as long as a writer has it open.
-        assert await stager.stage(batch) is None
-        token.unlink()
 
 
 async def test_a_file_system_that_hangs_takes_one_thread(rig):
