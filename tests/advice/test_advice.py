@@ -229,7 +229,7 @@ async def test_long_pilots_without_a_report_are_busy_unless_their_output_denies_
     await rig.start("[entries.e]\nlimits.max_total = 4")
     rig.site(slots=10)
     await rig.ask(4)
-    for _ in range(4):
+    while len(rig.world.ended) < 16:  # Empty ones are backed off, and come one at a time.
         await rig.wait(HOUR)
         for job in rig.jobs():
             rig.world.end(job, Outcome.COMPLETED, message)

@@ -83,7 +83,7 @@ async def test_more_clients_and_more_reasons_make_no_more_series(rig):
             rig.ledger.demand.put(Request(REST, name, name, f"no-such-{name}", 2))
         await rig.ask(2, client="zeta")
         for job in rig.jobs():
-            rig.hold([job], f"fault {job.seen.job_id}")
+            rig.hold([job], f"mishap {job.seen.job_id}")
         await rig.wait(11)
         return [
             line
@@ -94,7 +94,7 @@ async def test_more_clients_and_more_reasons_make_no_more_series(rig):
     assert len(await series(MOST_UNDECLARED_CLIENTS + 1)) == len(await series(300))
     requested = values(await scrape(rig), "client_requested_pilots")
     assert (requested["zeta",], requested[OTHER_CLIENTS,]) == (2, 200 * 4)
-    assert "fault" not in (await scrape(rig)).replace("default", "")
+    assert "mishap" not in await scrape(rig)
 
 
 def test_every_metric_is_served_and_documented(troubled):

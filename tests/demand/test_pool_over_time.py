@@ -285,7 +285,8 @@ async def test_small_pilots_retire_for_a_large_job_under_a_limit_that_they_share
     rig.submit(500, runtime=10 * MINUTE, spread=0.5)
     rig.submit(cpus=8, at=10 * MINUTE, runtime=10 * MINUTE)
     said = set()
-    for _ in range(45):
+    # Its turn comes at minute 16. Then a job of up to 15 minutes runs in the old pilots, and one in the new.
+    for _ in range(50):
         await rig.wait(MINUTE)
         said.add(notices(rig))
     assert waits(rig, cpus=8) != [None]

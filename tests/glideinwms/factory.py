@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+import time
 from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,8 @@ from typer.testing import CliRunner
 
 from broker.cli import app
 from broker.parts import load_config
+from tests.engine.test_credentials import proxy
+from tests.glideinwms.frontend import token
 
 PARKED = "parked@grid"
 CLIENT = "astro:frontend"
@@ -135,3 +138,8 @@ def submit_as_factory(grid, name, entry, count, group="main", submit_file="job.c
 def queue(grid, name):
     jobs = grid.condor_q(name, schedd=PARKED)
     return {(job["ClusterId"], job["ProcId"]): job["JobStatus"] for job in jobs}
+
+
+def own_credentials(folder):
+    (folder / "token").write_text(token())
+    (folder / "proxy").write_text(proxy(time.time() + 86400))

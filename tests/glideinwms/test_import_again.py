@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from broker.parts import load_config
-from tests.glideinwms.factory import CLIENT, PARKED, SAMPLE, imported, reconfig, run_import
+from tests.glideinwms.factory import CLIENT, PARKED, SAMPLE, imported, own_credentials, reconfig, run_import
 
 MINE = """
 [entries.mine]
@@ -52,10 +52,13 @@ def test_every_local_setting_stands_when_the_xml_changes(grid, daemons, scratch)
         api.listen = "127.0.0.1:{daemon.port}"
         demand = [{", ".join(demand)}]
         defaults.excess_grace = "1h"
+        defaults.credentials = {{ scitoken_file = "{scratch}/token", proxy_file = "{scratch}/proxy" }}
+        defaults.attributes.GLIDEIN_Collector = "pool.invalid"
         groups."ce.north.invalid".limits.max_total = 4
         entries.north.limits.max_idle = 2
         entries.north_gpu.limits.max_idle = 1
         """
+    own_credentials(scratch)
     local(scratch, settings + MINE)
     shutil.chown(scratch / "local.d", "pilot")
     daemon.start().reaches("north", idle=2)

@@ -1,30 +1,27 @@
 """The daemon in a factory's place. Its entries name foreign hosts, so all goes to the parked schedd."""
 
-import time
 from collections import Counter
 
 from broker.glideinwms.params import FrontendParams
 from broker.parts import load_config, make_backend
 from tests.daemon import static
-from tests.engine.test_credentials import proxy
 from tests.glideinwms.factory import (
     CLIENT,
     OSG,
     PARKED,
     imported,
     needs_shared,
+    own_credentials,
     queue,
     reconfig,
     submit_as_factory,
 )
-from tests.glideinwms.frontend import token
 from tests.waiting import eventually
 
 
 def with_own_pool(daemon, scratch):
     """Without a Frontend, an entry gets pilots only if it has credentials and a collector itself."""
-    (scratch / "token").write_text(token())
-    (scratch / "proxy").write_text(proxy(time.time() + 86400))
+    own_credentials(scratch)
     daemon.config.setdefault("defaults", {}).update(
         credentials={"scitoken_file": str(scratch / "token"), "proxy_file": str(scratch / "proxy")},
         attributes={"GLIDEIN_Collector": "pool.invalid"},
