@@ -1,5 +1,6 @@
 """Keeps orders in a collector as master ads, the one kind besides slots that a glidein's token may send."""
 
+import ctypes
 import os
 import re
 import time
@@ -108,7 +109,8 @@ def _load_token(path: Path) -> None:
         raise OrderError(f"{path} cannot be read: {error.strerror}") from None
     if not (tokens := re.findall(rb"eyJ[A-Za-z0-9._=-]+", b"\n".join(lines))):
         raise OrderError(f"{path} holds no IDTOKEN in plain text")
-    with os.fdopen(os.memfd_create("token"), "wb") as file:
+    # The packages' Python is built for an older C library, and lacks `os.memfd_create`.
+    with os.fdopen(ctypes.CDLL(None).memfd_create(b"token", 0), "wb") as file:
         os.fchmod(file.fileno(), 0o600)
         file.write(b"\n".join([*tokens, b""]))
         os.dup2(file.fileno(), _TOKEN_DESCRIPTOR)

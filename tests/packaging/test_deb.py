@@ -1,8 +1,10 @@
+import ast
 import re
 import shlex
 import shutil
 import ssl
 import subprocess
+import sys
 import tempfile
 import threading
 from contextlib import ExitStack
@@ -131,6 +133,25 @@ def test_the_deb_runs_where_it_is_unpacked_whatever_python_the_caller_has(unpack
     )
     assert "is valid" in printed
     assert set(unpacked.rglob("*")) == before
+
+
+def names_used(source):
+    """Each as its module and its name."""
+    nodes = list(ast.walk(ast.parse(source)))
+    modules = {each.name for node in nodes if isinstance(node, ast.Import) for each in node.names}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            yield from ((node.module, each.name) for each in node.names)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules:
+            yield node.value.id, node.attr
+
+
+def test_the_bundled_python_has_every_standard_function_that_the_broker_uses(unpacked):
+    """It is built for an old C library, and so lacks some that this Python has."""
+    used = {each for path in (ROOT / "broker").rglob("*.py") for each in names_used(path.read_text())}
+    lines = [f"from {module} import {name}" for module, name in used if module in sys.stdlib_module_names]
+    assert "from os import getpid" in lines
+    run(unpacked / BUNDLE / "bin/python3", "-IB", "-c", "\n".join(lines))
 
 
 @pytest.fixture
