@@ -1,6 +1,7 @@
 """One bounded HTTP call, for every outside service that the daemon talks to."""
 
 import asyncio
+import os
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
@@ -56,10 +57,17 @@ async def call(
     except TimeoutError:
         raise HttpError(f"it did not answer within {format_duration(timeout)}") from None
     except (OSError, UnicodeError) as error:  # The second is for a malformed host name.
-        raise HttpError(str(error)) from None
+        raise HttpError(_in_words(error)) from None
     except aiohttp.ClientError as error:
         # Its text may quote the answer, and an answer may repeat a secret of the request.
         raise HttpError(f"its answer broke off or is not HTTP ({type(error).__name__})") from None
+
+
+def _in_words(error: Exception) -> str:
+    """The library's own text for a refused connection speaks of SSL, and leaves out the cause."""
+    if type(error) is aiohttp.ClientConnectorError and error.errno and error.errno > 0:
+        return f"Cannot connect to {error.host}:{error.port}: {os.strerror(error.errno)}"
+    return str(error)
 
 
 def _tls(ca_file: Path | None, certificate: ClientCertificate | None) -> ssl.SSLContext:

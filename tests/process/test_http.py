@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from broker.process.http import HttpError, call
+from tests.daemon import free_port
 
 OK = b"HTTP/1.1 200 OK\r\n"
 PACKED = gzip.compress(b"0" * 10**7)
@@ -48,3 +49,8 @@ async def test_a_bad_answer_is_named_and_not_quoted(answer, said):
 async def test_a_host_name_that_cannot_be_looked_up_is_an_error_like_any_other():
     with pytest.raises(HttpError):
         await call("GET", "http://localhost..localhost/", timeout=60, limit=1)
+
+
+async def test_a_refused_connection_is_called_that():
+    with pytest.raises(HttpError, match=r"^Cannot connect to 127.0.0.1:\d+: Connection refused$"):
+        await call("GET", f"http://127.0.0.1:{free_port()}/", timeout=60, limit=1)
