@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from broker.config.fields import FilePath, Period, Table, Url, must_match
+from broker.config.fields import FilePath, Period, ServerUrl, Table, must_match
 from broker.config.tables import ExportSettings
 
 if TYPE_CHECKING:
@@ -36,18 +36,11 @@ class ApelSettings(Table):
 class AuditorSettings(Table):
     destination: ClassVar[str] = "auditor"
 
-    url: Url
+    url: ServerUrl
     ca_file: FilePath | None = None
     cert_file: FilePath | None = None
     key_file: FilePath | None = None
     interval: Period = 10.0
-
-    @field_validator("url")
-    @classmethod
-    def _is_a_server(cls, url: str) -> str:
-        if "?" in url or "#" in url:
-            raise ValueError("must have no query or fragment")
-        return url.rstrip("/")
 
     @model_validator(mode="after")
     def _has_whole_certificate(self) -> Self:

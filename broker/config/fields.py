@@ -114,7 +114,15 @@ def _url(url: str) -> str:
     return url
 
 
+def _server_url(url: str) -> str:
+    # A password with a slash in it would pass for a path.
+    if set(url) & set("?#@"):
+        raise ValueError("must have no query, fragment or password")
+    return url.rstrip("/")
+
+
 Url = Annotated[str, AfterValidator(_url)]
+ServerUrl = Annotated[Url, AfterValidator(_server_url)]  # Paths are added to it.
 Name = Annotated[str, StringConstraints(pattern=f"^{NAME_PATTERN}$", max_length=128)]
 Count = Annotated[int, Field(ge=0, le=LARGEST_LIMIT)]
 Amount = Annotated[Decimal, Field(ge=0, le=10**12, strict=False, allow_inf_nan=False)]

@@ -4,7 +4,6 @@ import re
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
@@ -28,6 +27,7 @@ from broker.config.fields import (
     Name,
     Period,
     Scalar,
+    ServerUrl,
     Size,
     Table,
     must_match,
@@ -255,26 +255,12 @@ _INDEX = must_match(r"[a-z0-9][a-z0-9._-]*", "must be lower-case letters, digits
 
 
 class ExportSettings(Table):
-    url: str
+    url: ServerUrl
     index: Annotated[str, _INDEX] = "pilots"
     username: str | None = None
     password_file: FilePath | None = None
     ca_file: FilePath | None = None
     interval: Period = 10.0
-
-    @field_validator("url")
-    @classmethod
-    def _is_a_server(cls, url: str) -> str:
-        parts = urlsplit(url)
-        if "@" in url:
-            raise ValueError(
-                "must not hold a password, which would be logged: use username and password_file"
-            )
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-            raise ValueError('must be an address such as "https://search.example.org:9200"')
-        if parts.query or parts.fragment:
-            raise ValueError("must have no query or fragment")
-        return url.rstrip("/")
 
     @model_validator(mode="after")
     def _has_whole_login(self) -> Self:
