@@ -138,6 +138,11 @@ class Config:
     overlays: Mapping[Path, Raw] = field(default_factory=dict, compare=False, repr=False)
     warnings: tuple[Problem, ...] = field(default=(), compare=False)  # What overlays set in vain.
 
+    @cached_property
+    def has_credentials(self) -> bool:
+        subs = (sub for entry in self.entries.values() for sub in entry.sub_entries.values())
+        return any(launch.credential_files for sub in subs for launch in sub.launches.values())
+
     def client(self, name: str) -> Client:
         return self.clients.get(name, _UNDECLARED)
 

@@ -44,7 +44,9 @@ class Renewer:
             self._publish({})
 
     async def _renew(self) -> None:
-        places = self._live_batches()
+        # Spares the walk over all pilots where none has a credential. Requests' files are always watched.
+        has_any = self._ledger.config.has_credentials or self._ledger.credentials.watches_any
+        places = self._live_batches() if has_any else {}
         self._given = {batch: given for batch, given in self._given.items() if batch in places}
         due = await self._due(places)
         batches, failed, problem = list(due), list[str](), ""
@@ -88,7 +90,11 @@ class Renewer:
         await self._credentials.read(users)  # Nothing else reads those of a disabled entry.
         known = self._ledger.credentials
         versions = {
-            place: {file: known[file].version for file in own if file not in known.problems}
+            place: {
+                file: version
+                for file in own
+                if (version := known[file].version) and file not in known.problems
+            }
             for place, own in files.items()
         }
         wanted = ((batch, versions[place]) for batch, place in places.items())

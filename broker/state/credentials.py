@@ -159,6 +159,10 @@ class Credentials:
         self._marks = marks
         self._watched: dict[CredentialFile, _Watched] = {}
 
+    @property
+    def watches_any(self) -> bool:
+        return bool(self._watched)
+
     def __getitem__(self, file: CredentialFile) -> Credential:
         return self._watched.get(file, _Watched()).credential
 
