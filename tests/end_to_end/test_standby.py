@@ -67,6 +67,10 @@ def freeze_within_a_call(grid, leader, url):
     ask(leader, 20)
     with psycopg.connect(url, autocommit=True) as database:
         eventually(lambda: database.execute("SELECT 1 FROM batches WHERE landed IS NULL").fetchall())
+    # Staging comes between the intent and the call.
+    eventually(
+        lambda: "has yet to answer the last submission" in str(leader.api("GET", "/entries/north/why"))
+    )
     leader.process.send_signal(signal.SIGSTOP)
     return [*workers, leader.process.pid]
 

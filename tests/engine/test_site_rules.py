@@ -363,12 +363,12 @@ async def test_a_sites_words_are_cut_to_their_beginning_and_end(rig):
 
 @simulated
 async def test_a_credential_that_could_not_be_read_once_is_read_again(rig, tmp_path, monkeypatch):
-    def no_descriptor(path, kind):
+    def no_descriptor(path):
         raise credentials.CredentialError(f"{path} cannot be read: Too many open files")
 
     (tmp_path / "token").write_text("opaque")
     with monkeypatch.context() as patch:
-        patch.setattr(credentials, "_validity", no_descriptor)
+        patch.setattr(credentials, "_read", no_descriptor)
         await rig.start(entry(text='credentials.scitoken_file = "token"'))
         await rig.ask(2)
         assert rig.reason().code == "credential"
