@@ -1,0 +1,56 @@
+import os
+import secrets
+
+import pytest
+import yaml
+
+from tests.grid import ROOT
+from tests.kubernetes import PROGRAMS, SEARCHED, Cluster, ControlPlane
+
+ROLE = ROOT / "deploy" / "kubernetes.yaml"
+RIGHTS = {
+    "pods": "create get list delete patch",
+    "pods/log": "get",
+    "secrets": "create get update patch delete",
+    "resourcequotas": "list",
+    "serviceaccounts": "get",
+}
+
+
+def rules():
+    if not ROLE.exists():
+        return [
+            {"apiGroups": [""], "resources": [name], "verbs": verbs.split()} for name, verbs in RIGHTS.items()
+        ]
+    (role,) = (each for each in yaml.safe_load_all(ROLE.read_text()) if each["kind"] == "Role")
+    return role["rules"]
+
+
+@pytest.fixture(scope="session")
+def control_plane(program, pytestconfig):
+    """One for the whole run: xdist's workers share it, and it ends with their parent."""
+    for name in (*PROGRAMS, "openssl"):
+        program(name, SEARCHED)
+    if os.getuid():
+        (pytest.fail if pytestconfig.getoption("--require-grid") else pytest.skip)("needs root")
+    if worker := getattr(pytestconfig, "workerinput", None):
+        return ControlPlane(worker["testrunuid"], os.getppid())
+    return ControlPlane(secrets.token_hex(8), os.getpid())
+
+
+@pytest.fixture
+def cluster(request, control_plane, scratch):
+    """A fresh namespace. Its account has the rights of the Role that operators are given."""
+    made = Cluster(control_plane, f"n{secrets.token_hex(5)}", scratch / "kubeconfig", rules())
+    if "grid" in request.fixturenames:
+        account = request.getfixturevalue("grid").account
+        os.chown(made.kubeconfig, account.pw_uid, account.pw_gid)
+    yield made
+    made.clear()
+
+
+@pytest.fixture
+def freezable(cluster):
+    """The same `cluster`, whose `frozen` now works."""
+    with cluster.own_server():
+        yield cluster

@@ -1,0 +1,91 @@
+"""The stand-in for the kubelet, on which the back end's tests rely."""
+
+import pytest
+
+from tests.kubernetes import Refused
+from tests.waiting import eventually
+
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "runAsUser": 1234,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
+POLITE = "trap 'exit 0' TERM; echo up; sleep 600 & wait"
+
+
+def create(cluster, name, script=POLITE, container=(), **spec):
+    own = {"name": "c", "image": "image:1", "command": ["sh", "-c", script], "securityContext": RESTRICTED}
+    spec |= {"restartPolicy": "Never", "containers": [own | dict(container)]}
+    cluster.api("POST", "pods", {"metadata": {"name": name}, "spec": spec})
+
+
+def state(cluster, name, kind):
+    def probe():
+        return cluster.api("GET", f"pods/{name}")["status"]["containerStatuses"][0]["state"][kind]
+
+    return eventually(probe)
+
+
+def test_a_pod_waits_for_its_secret_and_sees_it_change(cluster):
+    script = """
+        id -u; pwd; echo "$B" '$(A) $$(A) $(NONE)' >&2; touch here /in/x 2>/dev/null; ls; ls /in
+        until grep -q new /in/deep/token; do sleep 0.1; done; stat -Lc %a:%g /in/deep/token; exit 3
+    """
+    items = [{"key": "t", "path": "deep/token", "mode": 0o400}]
+    volumes = [{"name": "s", "secret": {"secretName": "s", "items": items}}, {"name": "w", "emptyDir": {}}]
+    container = {
+        "workingDir": "/scratch",
+        "volumeMounts": [{"name": "s", "mountPath": "/in"}, {"name": "w", "mountPath": "/scratch"}],
+        "env": [
+            {"name": "A", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
+            {"name": "B", "value": "$(A)!"},
+        ],
+    }
+    create(cluster, "p", script, container, volumes=volumes, securityContext={"fsGroup": 77})
+    assert state(cluster, "p", "waiting") == {"reason": "ContainerCreating"}
+    with pytest.raises(Refused, match="waiting to start: ContainerCreating"):
+        cluster.api("GET", "pods/p/log")
+    cluster.api("POST", "secrets", {"metadata": {"name": "s"}, "stringData": {"t": "old"}})
+    state(cluster, "p", "running")
+    cluster.api("PATCH", "secrets/s", {"stringData": {"t": "new"}})
+    assert state(cluster, "p", "terminated")["exitCode"] == 3
+    assert cluster.api("GET", "pods/p/log") == "1234\n/scratch\np! p $(A) $(NONE)\nhere\ndeep\n440:77\n"
+    assert cluster.api("GET", "pods/p/log?tailLines=2&limitBytes=7") == "deep\n44"
+
+
+def test_each_end_of_a_pod_has_its_own_status(cluster):
+    create(cluster, "done", "true")
+    create(cluster, "unpulled", container={"image": "missing:1"}, activeDeadlineSeconds=1)
+    create(cluster, "absent", container={"command": ["/absent"]})
+    create(cluster, "deleted", "echo up; exec sleep 600", terminationGracePeriodSeconds=1)
+    cluster.api("PATCH", "pods/deleted", {"metadata": {"finalizers": ["example.org/keep"]}})
+    create(cluster, "evicted")
+    create(cluster, "greedy")
+    for name in ("deleted", "evicted", "greedy"):
+        state(cluster, name, "running")
+        eventually(lambda name=name: cluster.api("GET", f"pods/{name}/log"))
+    cluster.api("DELETE", "pods/deleted")
+    cluster.evict("evicted")
+    cluster.kill_for_memory("greedy")
+
+    def end(name):
+        ended, status = state(cluster, name, "terminated"), cluster.api("GET", f"pods/{name}")["status"]
+        return status["phase"], status.get("reason"), ended["reason"], ended["exitCode"]
+
+    assert end("done") == ("Succeeded", None, "Completed", 0)
+    assert end("unpulled") == ("Failed", "DeadlineExceeded", "ContainerStatusUnknown", 137)
+    assert end("absent") == ("Failed", None, "StartError", 128)
+    assert end("deleted") == ("Failed", None, "Error", 137)
+    assert end("evicted")[:2] == ("Failed", "Evicted")
+    assert end("greedy") == ("Failed", None, "OOMKilled", 137)
+
+
+def test_a_quota_is_in_force_as_soon_as_it_is_set(cluster):
+    for limit in range(3):
+        cluster.set_quota(pods=limit)
+        if limit:
+            create(cluster, f"p{limit}", nodeSelector={"no": "node"})
+        with pytest.raises(Refused, match="exceeded quota"):
+            create(cluster, "more")

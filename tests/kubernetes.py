@@ -1,0 +1,322 @@
+"""A real Kubernetes control plane on loopback, with one node, whose kubelet is tests/kubelet.py.
+
+Its programs have a process namespace of their own, which ends with the process that owns the control plane.
+"""
+
+import base64
+import fcntl
+import http.client
+import json
+import os
+import secrets
+import select
+import signal
+import ssl
+import subprocess
+import sys
+import threading
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from tests.daemon import free_port
+from tests.grid import ROOT
+from tests.waiting import eventually
+
+PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
+INSTALLED = "/var/tmp/pilot-kubernetes/bin"  # By `make test`.
+SEARCHED = os.pathsep.join([os.environ["PATH"], INSTALLED])
+START_SECONDS = 400
+# Fewer collections save CPU time, which a test run has less of than memory.
+ENVIRONMENT = {"PATH": SEARCHED, "GOGC": "400"}
+
+
+class Refused(Exception):
+    def __init__(self, code, message):
+        super().__init__(f"{code}: {message}")
+        self.code = code
+
+
+class Server:
+    """Blocking calls to an API server or the kubelet."""
+
+    def __init__(self, port, token, authority):
+        self.port, self.token, self.authority = port, token, authority
+        self._tls = ssl.create_default_context(cadata=authority)
+
+    def call(self, method, path, body=None):
+        """The reply, parsed if it is JSON. A PATCH is a JSON merge patch."""
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Authorization": f"Bearer {self.token}", "Content-Type": kind}
+        connection = http.client.HTTPSConnection("127.0.0.1", self.port, context=self._tls, timeout=120)
+        try:
+            connection.request(method, path, None if body is None else json.dumps(body), headers)
+            reply = connection.getresponse()
+            text = reply.read().decode(errors="replace")
+        finally:
+            connection.close()
+        if reply.status >= 400:
+            raise Refused(reply.status, text)
+        return json.loads(text) if "json" in reply.getheader("Content-Type", "") else text
+
+    def allows(self, *call):
+        try:
+            self.call(*call)
+        except (Refused, ConnectionError):
+            return False
+        return True
+
+    def kubeconfig(self):
+        authority = base64.b64encode(self.authority.encode()).decode()
+        cluster = {"server": f"https://127.0.0.1:{self.port}", "certificate-authority-data": authority}
+        return yaml.safe_dump(
+            {
+                "apiVersion": "v1",
+                "kind": "Config",
+                "clusters": [{"name": "test", "cluster": cluster}],
+                "users": [{"name": "test", "user": {"token": self.token}}],
+                "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+                "current-context": "test",
+            }
+        )
+
+
+class ControlPlane:
+    """The first caller with this `run` starts it, and it ends with the process `owner`. It needs root."""
+
+    def __init__(self, run, owner):
+        self.folder = Path(f"/tmp/pilot-broker-test-kubernetes-{run}")
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        with (self.folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (self.folder / "ports").exists():
+                self._start(owner)
+        self.ports = json.loads((self.folder / "ports").read_text())
+        self.admin = administrator(self.folder, self.ports["api"])
+        self.kubelet = administrator(self.folder, self.ports["kubelet"])
+        eventually(self._ready, START_SECONDS)
+
+    def _start(self, owner):
+        subprocess.run(
+            [
+                *("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"),
+                *("-nodes", "-keyout", "key", "-out", "certificate", "-subj", "/CN=test"),
+                *("-addext", "subjectAltName=IP:127.0.0.1"),
+                *("-addext", "keyUsage=digitalSignature,keyCertSign"),
+            ],
+            cwd=self.folder,
+            check=True,
+            capture_output=True,
+        )
+        (self.folder / "tokens").write_text(f"{secrets.token_hex()},admin,1,system:masters\n")
+        ports = {name: free_port() for name in ("etcd", "peers", "api", "kubelet")}
+        (self.folder / "ports").write_text(json.dumps(ports))
+        owner_ended = os.pidfd_open(owner)
+        script = (
+            'unshare --pid --fork --kill-child --mount-proc "$0" -m tests.kubernetes "$1" "$2"; rm -r "$1"'
+        )
+        with (self.folder / "log").open("a") as log:
+            subprocess.run(
+                ["setsid", "--fork", "sh", "-c", script, sys.executable, self.folder, str(owner_ended)],
+                cwd=ROOT,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[owner_ended],
+                check=True,
+            )
+        os.close(owner_ended)
+
+    def _ready(self):
+        if (self.folder / "failed").exists():
+            raise RuntimeError(f"the control plane failed:\n{(self.folder / 'log').read_text()[-6000:]}")
+        return (self.folder / "ready").exists()
+
+    @contextmanager
+    def another_server(self):
+        """One more API server on the same etcd: its process, and the administrator's calls to it."""
+        server = administrator(self.folder, free_port())
+        process = start(self.folder, *api_server(self.ports["etcd"], server.port))
+        try:
+            await_ready(server, process)
+            yield process, server
+        finally:
+            process.kill()
+            process.wait()
+
+
+class Cluster:
+    """A namespace of its own, and in `kubeconfig` an account there that has only the rights in `rules`."""
+
+    def __init__(self, plane, namespace, kubeconfig, rules):
+        self.namespace, self.kubeconfig = namespace, kubeconfig
+        self._plane, self._server, self._process = plane, plane.admin, None
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.api("POST", "/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
+        rights, named = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}", {"name": "broker"}
+        self.api("POST", "serviceaccounts", {"metadata": named})
+        self.api("POST", f"{rights}/roles", {"metadata": named, "rules": rules})
+        binding = {"roleRef": {"kind": "Role", **named}, "subjects": [{"kind": "ServiceAccount", **named}]}
+        self.api("POST", f"{rights}/rolebindings", {"metadata": named, **binding})
+        request = {"spec": {"expirationSeconds": 86400}}
+        self.token = self.api("POST", "serviceaccounts/broker/token", request)["status"]["token"]
+        eventually(lambda: plane.admin.allows("GET", self._path("serviceaccounts/default")), pause=0.02)
+        self._point_at(plane.admin)
+
+    def _path(self, path):
+        return path if path.startswith("/") else f"/api/v1/namespaces/{self.namespace}/{path}"
+
+    def _point_at(self, server):
+        account = Server(server.port, self.token, server.authority)
+        eventually(lambda: account.allows("GET", self._path("pods")), pause=0.02)
+        self.kubeconfig.touch(0o600)
+        self.kubeconfig.write_text(account.kubeconfig())
+        self._server = server
+
+    def api(self, method, path, body=None):
+        """As the administrator, also while frozen. A path without a leading slash is in the namespace."""
+        return self._plane.admin.call(method, self._path(path), body)
+
+    def pods(self):
+        return self.api("GET", "pods")["items"]
+
+    def set_quota(self, **hard):
+        """Replaces the limits of the ResourceQuota `quota`, and returns once they are in force."""
+        if not self._plane.admin.allows("GET", self._path("resourcequotas/quota")):
+            self.api("POST", "resourcequotas", {"metadata": {"name": "quota"}})
+        before = self.api("GET", "resourcequotas/quota")["spec"].get("hard", {})
+        change = dict.fromkeys(before) | {name: str(amount) for name, amount in hard.items()}
+        wanted = self.api("PATCH", "resourcequotas/quota", {"spec": {"hard": change}})["spec"].get("hard", {})
+
+        def counted():
+            status = self.api("GET", "resourcequotas/quota")["status"]
+            return status.get("hard", {}) == wanted and status.get("used", {}).keys() == wanted.keys()
+
+        eventually(counted, pause=0.02)
+        self._await_admission()
+
+    def _await_admission(self):
+        """Admission learns of all quotas in order, so it knows ours once it enforces a later one."""
+        name, elsewhere = f"q{secrets.token_hex(5)}", "/api/v1/namespaces/default"
+        quota = {"metadata": {"name": name}, "spec": {"hard": {f"requests.example.org/{name}": "0"}}}
+        container = {"name": "c", "image": "i", "resources": {"limits": {f"example.org/{name}": "1"}}}
+        pod = {"metadata": {"name": name}, "spec": {"containers": [container]}}
+        attempt = ("POST", f"{elsewhere}/pods?dryRun=All", pod)
+        eventually(lambda: self._server.allows(*attempt), pause=0.02)
+        self.api("POST", f"{elsewhere}/resourcequotas", quota)
+        eventually(lambda: not self._server.allows(*attempt), pause=0.02)
+        self.api("DELETE", f"{elsewhere}/resourcequotas/{name}")
+
+    def evict(self, pod):
+        """The kubelet evicts the pod of this name, as when its node is short of memory."""
+        self._plane.kubelet.call("POST", f"/evict/{self.namespace}/{pod}")
+
+    def kill_for_memory(self, pod):
+        """The running pod of this name ends as if it had passed its memory limit."""
+        self._plane.kubelet.call("POST", f"/oom/{self.namespace}/{pod}")
+
+    @contextmanager
+    def own_server(self):
+        """Points `kubeconfig` at an API server that no other test uses. Starting one takes seconds."""
+        with self._plane.another_server() as (self._process, server):
+            self._point_at(server)
+            yield
+
+    @contextmanager
+    def frozen(self):
+        assert self._process, "only a test with the fixture `freezable` may freeze its API server"
+        self._process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self._process.pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
+
+    def clear(self):
+        """Ends every pod. The namespace stays, since deleting one costs more than most tests do."""
+        self.api("DELETE", "pods", {"gracePeriodSeconds": 0})
+
+
+def administrator(folder, port):
+    token = (folder / "tokens").read_text().partition(",")[0]
+    return Server(port, token, (folder / "certificate").read_text())
+
+
+def start(folder, *command):
+    with (folder / "log").open("a") as log:
+        return subprocess.Popen(
+            ["setpriv", "--pdeathsig=KILL", *command],
+            cwd=folder,
+            env=ENVIRONMENT,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+
+
+def await_ready(server, *processes):
+    def ready():
+        if ended := [process.args[2] for process in processes if process.poll() is not None]:
+            raise RuntimeError(f"{ended[0]} has ended")
+        return server.allows("GET", "/readyz")
+
+    eventually(ready, START_SECONDS)
+
+
+def api_server(etcd_port, port):
+    return f"""
+        kube-apiserver --etcd-servers=http://127.0.0.1:{etcd_port} --etcd-count-metric-poll-period=0
+        --etcd-healthcheck-timeout=60s --etcd-readycheck-timeout=60s
+        --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
+        --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24
+        --tls-cert-file=certificate --tls-private-key-file=key --token-auth-file=tokens
+        --authorization-mode=RBAC --service-account-issuer=https://127.0.0.1
+        --service-account-key-file=certificate --service-account-signing-key-file=key
+        --kubelet-certificate-authority=certificate --kubelet-preferred-address-types=InternalIP
+        --disable-admission-plugins=TaintNodesByCondition
+    """.split()
+
+
+def serve(folder):
+    ports = json.loads((folder / "ports").read_text())
+    admin = administrator(folder, ports["api"])
+    (folder / "kubeconfig").write_text(admin.kubeconfig())
+    clients, peers = (f"http://127.0.0.1:{ports[name]}" for name in ("etcd", "peers"))
+    etcd = f"""
+        etcd --data-dir=etcd --unsafe-no-fsync
+        --listen-client-urls={clients} --advertise-client-urls={clients}
+        --listen-peer-urls={peers} --initial-advertise-peer-urls={peers} --initial-cluster=default={peers}
+    """.split()
+    await_ready(admin, start(folder, *etcd), start(folder, *api_server(ports["etcd"], ports["api"])))
+
+    common = ("--kubeconfig=kubeconfig", "--secure-port=0", "--leader-elect=false", "--kube-api-qps=1000")
+    controllers = "resourcequota,serviceaccount,namespace,garbagecollector,root-ca-cert-publisher"
+    own = (f"--controllers={controllers}", "--flex-volume-plugin-dir=flex")
+    start(folder, "kube-controller-manager", *common, *own)
+    start(folder, "kube-scheduler", *common)
+    # In a namespace that has no quota yet, admission would bypass the cache that `set_quota` waits for.
+    lasting = ("POST", "/api/v1/namespaces/default/resourcequotas", {"metadata": {"name": "empty"}})
+    eventually(lambda: admin.allows(*lasting))
+    kubelet = [sys.executable, "-m", "tests.kubelet", folder, str(admin.port), str(ports["kubelet"])]
+    subprocess.run(kubelet, check=True)
+
+
+def main(folder, owner_ended):
+    """The namespace's first process: when it exits, the kernel ends all the others."""
+
+    def end_with_owner():
+        select.select([owner_ended], [], [])
+        os._exit(0)
+
+    threading.Thread(target=end_with_owner).start()
+    try:
+        serve(folder)
+    finally:  # The thread keeps the log until the owner has read it.
+        traceback.print_exc()
+        (folder / "failed").touch()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
