@@ -10,7 +10,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from broker.backends.accounts import Accounts
-from broker.backends.protocol import Backend, Batch, Logs
+from broker.backends.protocol import SAME_QUEUE, Backend, Batch, Logs
 from broker.config import loader
 from broker.config.effective import ANY_CLIENT, Config, Launch
 from broker.config.errors import ConfigError, Problem
@@ -41,7 +41,7 @@ _known_accounts: dict[int, Accounts] = {}  # By the id of a Config, which has no
 
 
 @cache
-def _backend_types() -> dict[str, Callable[[], type[Backend[Any, Any]]]]:
+def backend_types() -> dict[str, Callable[[], type[Backend[Any, Any]]]]:
     return {each.name: partial(_load_backend, each) for each in entry_points(group="pilot_broker.backends")}
 
 
@@ -71,7 +71,7 @@ def load_config(path: Path) -> Config:
 
 def load_unchecked(path: Path, unsaved: Unsaved | None = None) -> Draft:
     sources = {name: partial(resolve_name, target) for name, target in SOURCE_TYPES.items()}
-    return loader.load(Path(path), _backend_types(), sources, unsaved)
+    return loader.load(Path(path), backend_types(), sources, unsaved)
 
 
 def load_checked(path: Path, unsaved: Unsaved | None = None) -> Draft:
@@ -94,7 +94,7 @@ def load_checked(path: Path, unsaved: Unsaved | None = None) -> Draft:
 
 def make_backend(config: Config, name: str) -> Backend[Any, Any]:
     settings = config.backends[name]
-    return _backend_types()[settings.type]()(name, settings, config.broker.name, config.broker.state_dir)
+    return backend_types()[settings.type]()(name, settings, config.broker.name, config.broker.state_dir)
 
 
 def make_sources(config: Config) -> list[Source[Any]]:
@@ -168,8 +168,7 @@ def _queue_problems(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> 
     owners: dict[tuple[str, str], str] = {}
     for name, backend in backends.items():
         if (first := owners.setdefault((backend.settings.type, backend.queue), name)) != name:
-            text = f'is the same queue as the back end "{first}", so each pilot would count twice; keep one'
-            yield draft.origin("backends", name).problem(text)
+            yield draft.origin("backends", name).problem(SAME_QUEUE.format(first))
 
 
 def _batch_problems(draft: Draft, backends: Mapping[str, Backend[Any, Any]]) -> Iterator[Problem]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from broker.backends.protocol import Backend
+from broker.backends.protocol import NO_SHARED_ACCOUNT, Backend
 from broker.config.effective import ANY_CLIENT, Config, Launch, SubEntry
 from broker.model.pilots import Place
 
@@ -41,6 +41,7 @@ class Accounts:
         config, export, factory = self._config, self._config.export, self._config.glideinwms
         paths = {config.broker.state_dir, config.api.tls_key_file, *config.secret_files}
         paths |= {export.password_file if export else None, factory.credentials_dir if factory else None}
+        paths.update(*(backend.secret_files for backend in self._backends.values()))
         apel, auditor = config.accounting.apel, config.accounting.auditor
         paths |= {apel.directory if apel else None, auditor.key_file if auditor else None}
         if config.broker.database:  # Its URL may hold a password.
@@ -89,6 +90,8 @@ class Accounts:
     ) -> Iterator[tuple[str, str, Launch]]:
         """At a CE, equal credentials mean one account. A Frontend sends credentials of its own."""
         account = self._backends[backend].account(sub_entry.options)
+        if account == NO_SHARED_ACCOUNT:
+            return
         site = "" if account else ", ".join(self._backends[backend].hosts(sub_entry.options))
         for client in clients:
             if (account or client not in self._frontends) and (launch := sub_entry.launch(client)):

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,8 @@ SettingsT = TypeVar("SettingsT", bound=BackendSettings)
 OptionsT = TypeVar("OptionsT", bound=Table)
 
 BROKERS_ACCOUNT = "the broker's own"
+NO_SHARED_ACCOUNT = "each pilot's own"  # Pilots cannot see each other, as in containers.
+SAME_QUEUE = 'is the same queue as the back end "{}", so each pilot would count twice; keep one'
 OUTPUT_BYTES = 16 * 1024  # The end of a pilot's standard output, which has its last report or its result.
 RENEWALS_AT_ONCE = 200
 CREDENTIAL_VARIABLES = {"scitoken_file": "BEARER_TOKEN_FILE", "proxy_file": "X509_USER_PROXY"}
@@ -96,6 +98,11 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
     Options: ClassVar[type[Table]] = Table  # The entry's table that is named after the type.
     # Its running pilots see no renewed file, so glideins get a key, and tokens from their collector.
     renews_through_collector: ClassVar[bool] = False
+    # What `check --live` advises when a listing fails. `{user}` is the account that runs the check.
+    LISTING_FIX: ClassVar[str] = "check [backends.{name}], and that {user} can list that queue"
+    # The lines that `init` adds to `[backends.X]` and to the first entry.
+    STARTER_SETTINGS: ClassVar[Sequence[str]] = ()
+    STARTER_OPTIONS: ClassVar[Sequence[str]] = ()
 
     def __init__(self, name: str, settings: SettingsT, broker_name: str, state_dir: Path) -> None:
         self.name = name
@@ -112,6 +119,11 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
     def max_batch(self) -> int:
         """The most pilots that one `submit` takes. It is read only after a listing."""
         return 1000
+
+    @property
+    def secret_files(self) -> Sequence[Path]:
+        """Those that it logs in with. Pilots on this machine are kept from them."""
+        return ()
 
     def log_dir(self, batch: str) -> Path:
         """Where a batch's output belongs. It exists by the time of `submit`; the broker deletes it."""
@@ -204,6 +216,13 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
 
         A pilot must find the old copy or the new one, whole. Leave nothing behind for a batch that has been
         cleaned up. It gets up to RENEWALS_AT_ONCE batches by id, and after an error gets them again.
+        """
+        return
+
+    async def delete_finished(self, spared: Container[str]) -> None:
+        """For a queue that keeps finished jobs until they are deleted. It follows each listing.
+
+        The endings of those in the last listing have been stored, except in the `spared` batches.
         """
         return
 

@@ -6,6 +6,8 @@ from broker.backends.cluster.login import Command
 from broker.backends.cluster.settings import ClusterSettings
 from broker.backends.protocol import (
     BROKERS_ACCOUNT,
+    CREDENTIAL_VARIABLES,
+    NO_SHARED_ACCOUNT,
     OUTPUT_BYTES,
     Backend,
     BackendError,
@@ -25,5 +27,5 @@ __all__ = [  # noqa: RUF022
     "Batch", "Place", "Accepted", "Refused", "InDoubt",
     "Listing", "Seen", "State", "PilotRef", "Ending", "Outcome", "Logs", "Finding", "SiteLimit",
     "ClusterBackend", "ClusterSettings", "Command", "templates", "array_ids", "match_pilots",
-    "walltime_finding", "OUTPUT_BYTES", "Renewal",
+    "walltime_finding", "OUTPUT_BYTES", "Renewal", "NO_SHARED_ACCOUNT", "CREDENTIAL_VARIABLES",
 ]  # fmt: skip

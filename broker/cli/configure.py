@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -33,10 +33,7 @@ sleep 20
 
 @app.command()
 def init(
-    backend_type: Annotated[
-        Literal["slurm", "htcondor", "lsf"],
-        argument("slurm|htcondor|lsf", "The batch system.", case_sensitive=False),
-    ],
+    backend_type: Annotated[str, argument("TYPE", "The type of back end, such as htcondor or slurm.")],
     config: ConfigOption = DEFAULT_CONFIG,
 ) -> None:
     """Write a first configuration, with a harmless pilot beside it. No file of yours is overwritten."""
@@ -44,12 +41,17 @@ def init(
 
     from jinja2 import Template
 
+    from broker.config.layers import Unavailable
     from broker.config.tables import BrokerSettings
+    from broker.parts import backend_types
 
+    name = common.chosen("type of back end", backend_type.lower(), backend_types())
+    with common.failing_on(Unavailable, common.BAD_USAGE):
+        backend = backend_types()[name]()
     installed = config.absolute().parent == DEFAULT_CONFIG.parent
     state_dir = BrokerSettings.model_fields["state_dir"].default if installed else "state"
     template = resources.files("broker.config").joinpath("starter.toml.jinja").read_text(encoding="utf-8")
-    text = Template(template, trim_blocks=True).render(type=backend_type, state_dir=state_dir)
+    text = Template(template, trim_blocks=True).render(type=name, backend=backend, state_dir=state_dir)
     if installed:
         os.umask(0o022)  # The service's account reads what root writes here.
     try:

@@ -25,13 +25,6 @@ from broker.state import credentials
 from broker.store import database
 from broker.tokens import check as tokens
 
-_QUEUE_FIXES = {
-    "htcondor": "check schedd and collector in [backends.{name}], that the schedd runs, and that {user} has "
-    "an IDTOKEN for it in ~/.condor/tokens.d",
-    "slurm": "check that {user} can run squeue with no prompt, through any ssh of [backends.{name}]",
-    "lsf": "check that {user} can run bjobs with no prompt, through any ssh or sudo of [backends.{name}]",
-}
-_OTHER_QUEUE_FIX = "check [backends.{name}], and that {user} can list that queue"
 _WORDS = {"scitoken": "token", "proxy": "proxy"}
 
 
@@ -96,7 +89,7 @@ async def _backend(
             found.append(Finding(f"{subject}: {each.subject}", each.problem, each.fix))
     except Exception as error:  # A plug-in can fail in any way.
         problem = str(error) if isinstance(error, BackendError) else f"{type(error).__name__}: {error}"
-        fix = _QUEUE_FIXES.get(backend.settings.type, _OTHER_QUEUE_FIX).format(name=name, user=_user())
+        fix = backend.LISTING_FIX.format(name=name, user=_user())
         found.append(Finding(subject if found else f"{subject}: listing", problem, fix))
     finally:
         await backend.close()

@@ -10,7 +10,7 @@ from typing import Any
 
 import structlog
 
-from broker.backends.protocol import Backend, BackendError, Batch
+from broker.backends.protocol import SAME_QUEUE, Backend, BackendError, Batch
 from broker.engine.parts import Parts
 from broker.engine.planning import Planner
 from broker.engine.staging import Stager
@@ -85,7 +85,8 @@ class Runner:
         self._differences_suffice = False
         try:
             listing = await self.backend.list(everything=everything)
-            await self._check_queue(listing)
+            queue = queue_of(self.backend, listing)
+            await self._check_queue(queue, listing)
             tracker.record_listing(listing)
             absent = tracker.absent(began)
             endings = await self._outcomes(absent)
@@ -99,7 +100,9 @@ class Runner:
         self._differences_suffice = True
         if self.error:
             log.info("back end is well again", backend=self.name)
-        tracker.listed(queue_of(self.backend), began)
+        tracker.listed(queue, began)
+        if listing.more_room:
+            ledger.health.more_room(self.name, ledger.clock.time())
         ledger.health.credit_running(ledger.clock.time())
         ledger.log_summary()
         with suppress(StoreError):
@@ -108,10 +111,12 @@ class Runner:
         self.error, self.listed_at = None, ledger.clock.time()
         self.cycles, self.cycle_seconds = self.cycles + 1, ledger.clock.monotonic() - began
 
-    async def _check_queue(self, listing: Listing) -> None:
+    async def _check_queue(self, queue: str, listing: Listing) -> None:
         """Across a restart the file may name another queue, whose listing says nothing of the old pilots."""
         tracker = self._tracker
-        if tracker.queue in (None, queue_of(self.backend)) or tracker.recognizes(listing):
+        if listing.queue:  # `check` can compare only what the file says.
+            self._claim(queue)
+        if tracker.queue in (None, queue) or tracker.recognizes(listing):
             return
         pilots = [pilot.ref for pilot in islice(tracker.by_job.values(), _SAMPLE_PILOTS)]
         if pilots and not await self._outcomes(pilots):
@@ -119,6 +124,14 @@ class Runner:
                 f"it now names another queue, which knows none of its {len(tracker.by_job)} live pilots. "
                 "Restart with its old settings and drain it, or with a new name for it"
             )
+
+    def _claim(self, queue: str) -> None:
+        """Of two back ends that list one queue, the first keeps it."""
+        self._tracker.claimed = None
+        for name in self._ledger.config.backends:
+            if self._ledger.tracker(name).claimed == queue:
+                raise BackendError(f"it {SAME_QUEUE.format(name)}")
+        self._tracker.claimed = queue
 
     async def _outcomes(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending] | None:
         try:
@@ -219,8 +232,11 @@ class Runner:
             self._tracker.finish(call, result)
 
         if isinstance(result, Refused):
-            ledger.refused(place, count, result.reason, retry_smaller=count > 1)
-            return result.reason
+            whole, taken = result.taken is None, len(result.taken or ())
+            ledger.refused(place, count - taken, result.reason, retry_smaller=whole and count > 1)
+            if not (count := taken):
+                return result.reason
+            pilots = [pilot for pilot in pilots if pilot.job_id]
         facts = {"entry": place.entry, "sub_entry": place.sub_entry, "client": place.client, "count": count}
         if isinstance(result, InDoubt):
             log.warning("batch is in doubt", **facts, batch=batch.id, reason=result.reason)
@@ -248,8 +264,8 @@ class Runner:
         return f"{self._rng.getrandbits(64):016x}"
 
 
-def queue_of(backend: Backend[Any, Any]) -> str:
-    return f"{backend.settings.type} {backend.queue}"
+def queue_of(backend: Backend[Any, Any], listing: Listing | None = None) -> str:
+    return f"{backend.settings.type} {(listing and listing.queue) or backend.queue}"
 
 
 def _describe(error: Exception) -> str:

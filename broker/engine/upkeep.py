@@ -96,6 +96,8 @@ class UpkeepRunner:
                 await self.remove(pilots, why, spare_started=spare_started)
         if releases:
             await self.release(self._live(releases), "the fault may have passed")
+        if not ledger.journal.error:  # Else the queue's record of an ending may be the only one.
+            await self._backend.delete_finished(ledger.tracker(name).unsettled_batches())
         if finished := list(ledger.finished_batches[name]):
             await self._backend.clean_up(finished)
             ledger.cleaned_up(name, len(finished))

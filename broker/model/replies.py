@@ -13,9 +13,12 @@ class Accepted:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """Certainly, no pilot of the batch exists or ever will."""
+    """Certainly, no pilot of the batch exists or ever will, apart from those in `taken`."""
 
     reason: str
+    # Only from a site that takes pilots one by one: the job ids of those that it took, if any.
+    # A smaller batch would fare no better there, so none is tried.
+    taken: Sequence[str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,3 +37,6 @@ class Listing:
 
     pilots: Sequence[Seen]
     gone: Sequence[str] | None = None
+    # In place of `Backend.queue`, where the settings alone do not say which queue answers.
+    queue: str | None = None
+    more_room: bool = False  # The site's limits have eased since the last listing.

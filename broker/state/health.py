@@ -112,6 +112,15 @@ class SiteHealth:
         if (health := self[health_key(place)]).refused:
             self._update(place, backoff.reopened(health))
 
+    def more_room(self, backend: str, now: float) -> None:
+        """The back end's site may now take what it has refused."""
+        self._avoided = {place: until for place, until in self._avoided.items() if place.backend != backend}
+        self._marks.mark(scopes.backend(backend))
+        for key, health in self.backed_off():
+            place = Place(backend, *key)
+            if (sub_entry := self._config.sub_entry(place)) and backend in sub_entry.backends:
+                self._update(place, backoff.retried_early(health, now))
+
     def started(self, pilot: Pilot, now: float) -> None:
         health = backoff.retried_early(self[health_key(pilot.place)], now)
         wait = max(min(pilot.started or now, now) - pilot.submitted, 0)

@@ -262,12 +262,16 @@ class Ledger:
         self.store_batch(batch)
 
     def cancel_reservation(self, batch: BatchRecord, pilots: list[Pilot], reason: str) -> None:
-        """The batch was refused: all that it had reserved is given back."""
-        batch.result, batch.reason, batch.landed = "refused", reason, self.clock.time()
+        """These pilots were refused: what they had reserved is given back. Any others make up the batch."""
         self.store_batch(batch)
         self.rates.end(batch.id, None)
+        if len(pilots) < batch.count:
+            batch.count -= len(pilots)
+            self.rates.begin(batch.id, batch.place, batch.count)
+        else:
+            batch.result, batch.reason, batch.landed = "refused", reason, self.clock.time()
         self.marks.mark_pilots(batch.place)
-        self.budgets.book(batch.place, batch.created, Spend().plus(reservation(batch.terms), -batch.count))
+        self.budgets.book(batch.place, batch.created, Spend().plus(reservation(batch.terms), -len(pilots)))
         for pilot in pilots:
             self._drop(pilot)
             self.journal.changes.cancelled.add(pilot.id)

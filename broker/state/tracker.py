@@ -1,6 +1,6 @@
 """Matches one back end's answers to the pilots that the ledger knows. Only it decides that one has gone."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf
 from typing import TYPE_CHECKING
@@ -41,6 +41,7 @@ class Tracker:
     def __init__(self, name: str, ledger: "Ledger") -> None:
         self.name = name
         self.queue: str | None = None  # The one that was last listed, now or in an earlier run.
+        self.claimed: str | None = None  # The one that its listings name, unless another back end has it.
         self.busy = False  # A submission is taking long.
         self.unlisted: str | None = NOT_YET_LISTED  # Why nothing may be submitted to it.
         self.by_job: dict[str, Pilot] = {}
@@ -139,18 +140,27 @@ class Tracker:
         ledger = self._ledger
         call.ended = ledger.clock.monotonic()
         if isinstance(result, Accepted):
-            for job_id in result.job_ids:
-                if job_id not in call.job_ids and call.without_id:
-                    pilot = call.without_id.pop()
-                    self._set_job_id(pilot, job_id)
-                    ledger.accept(pilot)
-        elif isinstance(result, Refused) and not call.job_ids:
-            del self._calls[call.batch.id]
-            ledger.cancel_reservation(call.batch, call.without_id, result.reason)
-            return
+            self._accept(call, result.job_ids)
+        elif isinstance(result, Refused) and call.job_ids.issubset(result.taken or ()):
+            self._accept(call, result.taken or ())
+            refused, call.without_id = call.without_id, []
+            for pilot in refused:
+                del call.unlisted[pilot.id]
+            ledger.cancel_reservation(call.batch, refused, result.reason)
         else:
             ledger.mark_in_doubt(call.batch, call.without_id, result.reason)
         self._review(call)
+
+    def _accept(self, call: Call, job_ids: Sequence[str]) -> None:
+        for job_id in job_ids:
+            if job_id not in call.job_ids and call.without_id:
+                pilot = call.without_id.pop()
+                self._set_job_id(pilot, job_id)
+                self._ledger.accept(pilot)
+
+    def unsettled_batches(self) -> set[str]:
+        """Those with a pilot that no listing has shown, and that has not been given up."""
+        return set(self._calls)
 
     def recognizes(self, listing: Listing) -> bool:
         known = ((seen, self.by_job.get(seen.job_id)) for seen in listing.pilots)

@@ -2,10 +2,11 @@
 
 import asyncio
 from copy import copy
+from dataclasses import replace
 
 from broker.backends.protocol import BackendError
 from broker.model.pilots import State
-from broker.model.replies import InDoubt, Refused
+from broker.model.replies import Accepted, InDoubt, Refused
 from broker.simulator.standins import ModelBackend
 from broker.store.changes import Saved
 from broker.store.database import StoreError
@@ -82,6 +83,11 @@ class FaultyBackend(ModelBackend):
             return InDoubt("dead")
         if self._fault("refusal"):
             return Refused("no")
+        if self._fault("refusal of a part"):
+            taken = await super().submit(replace(batch, count=self._rng.randrange(batch.count)))
+            await asyncio.sleep(self._rng.uniform(0, 10))
+            lost = self._life.dead("after a submission") or not isinstance(taken, Accepted)
+            return InDoubt("timed out") if lost else Refused("no more", taken.job_ids)
         if self._fault("late arrival"):
             # Any part of it, as late as `settle` allows.
             for _ in range(self._rng.randint(0, batch.count)):

@@ -51,6 +51,7 @@ def test_histories_keep_the_promises(history, first):
     faults = {
         "lost reply",
         "late arrival",
+        "refusal of a part",
         "stale listing",
         "full disk",
         "clock jump",

@@ -35,6 +35,11 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
     """A back end whose queue is driven by commands. docs/plugins.md says what a subclass fills in."""
 
     Settings: ClassVar[type[ClusterSettings]] = ClusterSettings
+    STARTER_SETTINGS = (
+        '# ssh = "pilot@login.example.org"  # Default: the commands run on this machine.',
+        '# work_dir = "/scratch/pilot/broker"  # For pilots\' files and output. '
+        "The nodes must mount it, but not state_dir.",
+    )
 
     PREAMBLE: ClassVar[Sequence[str]]  # Lines of the job script. They must set PILOT_JOB_ID.
     COMMUNICATION_ERROR: ClassVar[re.Pattern[str]]  # A failed submission that may have made a job.

@@ -32,6 +32,16 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
     Settings = HTCondorSettings
     Options = HTCondorOptions
     renews_through_collector = True
+    LISTING_FIX = (
+        "check schedd and collector in [backends.{name}], that the schedd runs, and that {user} has "
+        "an IDTOKEN for it in ~/.condor/tokens.d"
+    )
+    STARTER_SETTINGS = ('# schedd = "schedd.example.org"  # Default: this machine\'s.',)
+    STARTER_OPTIONS = (
+        "# Without these two, pilots are vanilla jobs in the schedd's own pool.",
+        '# htcondor = { grid_resource = "condor ce.example.org ce.example.org:9619" }',
+        '# credentials = { scitoken_file = "credentials/{entry}.token" }',
+    )
 
     def __init__(self, name: str, settings: HTCondorSettings, broker_name: str, state_dir: Path) -> None:
         super().__init__(name, settings, broker_name, state_dir)

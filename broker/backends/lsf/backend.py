@@ -23,6 +23,10 @@ class LsfSettings(ClusterSettings):
 class LsfBackend(ClusterBackend[LsfSettings, LsfOptions]):
     Settings = LsfSettings
     Options = LsfOptions
+    LISTING_FIX = (
+        "check that {user} can run bjobs with no prompt, through any ssh or sudo of [backends.{name}]"
+    )
+    STARTER_OPTIONS = ('# lsf = { queue = "normal" }  # Default: the cluster\'s own.',)
     # The operator writes all arguments, so the script itself sends the output where the broker looks for it.
     PREAMBLE = (
         'PILOT_JOB_ID="${LSB_JOBID}[$LSB_JOBINDEX]"',

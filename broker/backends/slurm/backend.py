@@ -37,6 +37,10 @@ class SlurmSettings(ClusterSettings):
 class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
     Settings = SlurmSettings
     Options = SlurmOptions
+    LISTING_FIX = "check that {user} can run squeue with no prompt, through any ssh of [backends.{name}]"
+    STARTER_OPTIONS = (
+        '# slurm = { partition = "batch", account = "astro" }  # Default: the cluster\'s own.',
+    )
     PREAMBLE = (
         "PILOT_JOB_ID=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}",
     )
