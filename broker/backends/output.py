@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from broker.backends.protocol import OUTPUT_BYTES, Logs
+from broker.backends.protocol import OUTPUT_BYTES, BackendError, Logs
 from broker.model.pilots import Ending, Outcome, PilotRef
 
 LOG_BYTES = 1024**2
@@ -25,6 +25,17 @@ def tail(path: Path, size: int = LOG_BYTES) -> str:
             return file.read(size).decode(errors="replace")
     except OSError:
         return ""
+
+
+def save(texts: Mapping[Path, str]) -> None:
+    """Keep output that is about to be deleted at its site. Each file is whole or absent."""
+    try:
+        for path, text in texts.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.with_suffix(".part").write_text(text, encoding="utf-8")
+            path.with_suffix(".part").replace(path)
+    except OSError as error:
+        raise BackendError(f"cannot keep pilots' output: {error}") from None
 
 
 def read_logs(stdout: Path, stderr: Path) -> Logs:

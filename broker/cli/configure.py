@@ -194,7 +194,9 @@ def render(
         return
     say(f"# {place.entry}/{place.sub_entry} for {place.client}, through {place.backend}")
     for part in rendered.values():
-        if isinstance(part, Mapping):
+        if isinstance(part, Mapping) and any(isinstance(value, Mapping) for value in part.values()):
+            common.print_json(part)
+        elif isinstance(part, Mapping):
             say("\n".join(f"{key} = {value}" for key, value in part.items()))
         else:
             say(shlex.join(map(str, part)) if isinstance(part, list | tuple) else str(part))

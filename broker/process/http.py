@@ -3,7 +3,8 @@
 import asyncio
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,21 +40,28 @@ async def call(
     follow_redirects: bool = False,
 ) -> Reply:
     """`limit` is the most bytes of the answer, once decompressed. Any status is an answer."""
+    async with bounded(timeout):
+        tls = await asyncio.to_thread(_tls, ca_file, certificate) if ca_file or certificate else True
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session,
+            session.request(
+                method, url, headers=headers, data=data, ssl=tls, allow_redirects=follow_redirects
+            ) as response,
+        ):
+            body = bytearray()
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > limit:
+                    raise HttpError(f"its answer is longer than {limit:,} bytes")
+            return Reply(response.status, bytes(body))
+
+
+@asynccontextmanager
+async def bounded(timeout: float) -> AsyncIterator[None]:
+    """Ends the aiohttp calls within it in time, and makes each of their faults an HttpError."""
     try:
         async with asyncio.timeout(timeout):
-            tls = await asyncio.to_thread(_tls, ca_file, certificate) if ca_file or certificate else True
-            async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session,
-                session.request(
-                    method, url, headers=headers, data=data, ssl=tls, allow_redirects=follow_redirects
-                ) as response,
-            ):
-                body = bytearray()
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > limit:
-                        raise HttpError(f"its answer is longer than {limit:,} bytes")
-                return Reply(response.status, bytes(body))
+            yield
     except TimeoutError:
         raise HttpError(f"it did not answer within {format_duration(timeout)}") from None
     except (OSError, UnicodeError) as error:  # The second is for a malformed host name.

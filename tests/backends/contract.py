@@ -43,6 +43,7 @@ class Site:
     settings: BackendSettings
     options: Table  # With these, pilots start.
     waiting: Table | None = None  # With these they stay idle. None: the contract holds them instead.
+    one_log: bool = False  # It returns standard error within standard output.
 
 
 class Driver:
@@ -248,7 +249,7 @@ class Contract:
             assert good.submitted - 60 <= ending.started <= ending.ended <= time.time() + 1
         logs = await driver.backend.logs(bad)
         assert "before\n" in logs.stdout
-        assert "broken\n" in logs.stderr
+        assert "broken\n" in (logs.stdout if driver.site.one_log else logs.stderr)
         assert "fine" not in logs.stdout
         for _ in range(2):
             await driver.backend.clean_up([good.batch, bad.batch])

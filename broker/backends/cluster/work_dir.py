@@ -18,7 +18,7 @@ import structlog
 
 from broker.backends.cluster.copies import renew_copies
 from broker.backends.cluster.login import Command, Login
-from broker.backends.output import LOG_BYTES
+from broker.backends.output import LOG_BYTES, save
 from broker.backends.protocol import CREDENTIAL_VARIABLES, BackendError, Batch
 from broker.backends.renewal import Renewal
 
@@ -108,7 +108,7 @@ class WorkDir:
                 if time.monotonic() > deadline:
                     raise BackendError("pilots' output is still coming back; the rest follows next cycle")
                 texts = await self.tails(some)
-                await asyncio.to_thread(_save, {copies[path]: text for path, text in texts.items()})
+                await asyncio.to_thread(save, {copies[path]: text for path, text in texts.items()})
             await self.delete(batches)
 
     async def delete(self, batches: Sequence[str]) -> None:
@@ -150,13 +150,3 @@ def _archive(batch: Batch[Any]) -> bytes:
             member.size, member.mode = len(content), mode
             archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
-
-
-def _save(texts: Mapping[Path, str]) -> None:
-    try:
-        for path, text in texts.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.with_suffix(".part").write_text(text, encoding="utf-8")
-            path.with_suffix(".part").replace(path)
-    except OSError as error:
-        raise BackendError(f"cannot keep pilots' output: {error}") from None
