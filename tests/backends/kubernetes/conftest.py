@@ -4,8 +4,9 @@ import secrets
 import pytest
 import yaml
 
+from tests.backends.kubernetes.namespace import Cluster
 from tests.grid import ROOT
-from tests.kubernetes import PROGRAMS, SEARCHED, Cluster, ControlPlane
+from tests.kubernetes import PROGRAMS, SEARCHED, ControlPlane
 
 ROLE = ROOT / "deploy" / "kubernetes.yaml"
 RIGHTS = {

@@ -1,4 +1,4 @@
-"""The stand-in for the kubelet, on which the back end's tests rely."""
+"""The stand-in for the kubelet. What is expected here is what kubelet 1.34 does, OOMKilled apart."""
 
 import pytest
 
@@ -13,6 +13,7 @@ RESTRICTED = {
     "seccompProfile": {"type": "RuntimeDefault"},
 }
 POLITE = "trap 'exit 0' TERM; echo up; sleep 600 & wait"
+DEAF = "echo up; exec sleep 600"
 
 
 def create(cluster, name, script=POLITE, container=(), **spec):
@@ -26,6 +27,12 @@ def state(cluster, name, kind):
         return cluster.api("GET", f"pods/{name}")["status"]["containerStatuses"][0]["state"][kind]
 
     return eventually(probe)
+
+
+def end(cluster, name):
+    eventually(lambda: cluster.api("GET", f"pods/{name}")["status"]["phase"] in ("Succeeded", "Failed"))
+    ended, status = state(cluster, name, "terminated"), cluster.api("GET", f"pods/{name}")["status"]
+    return status["phase"], status.get("reason"), ended["reason"], ended["exitCode"]
 
 
 def test_a_pod_waits_for_its_secret_and_sees_it_change(cluster):
@@ -59,27 +66,31 @@ def test_each_end_of_a_pod_has_its_own_status(cluster):
     create(cluster, "done", "true")
     create(cluster, "unpulled", container={"image": "missing:1"}, activeDeadlineSeconds=1)
     create(cluster, "absent", container={"command": ["/absent"]})
-    create(cluster, "deleted", "echo up; exec sleep 600", terminationGracePeriodSeconds=1)
+    create(cluster, "deleted", DEAF, terminationGracePeriodSeconds=1)
     cluster.api("PATCH", "pods/deleted", {"metadata": {"finalizers": ["example.org/keep"]}})
-    create(cluster, "evicted")
-    create(cluster, "greedy")
-    for name in ("deleted", "evicted", "greedy"):
+    create(cluster, "evicted", DEAF)
+    for name in ("polite", "greedy", "late"):
+        create(cluster, name)
+    for name in ("deleted", "evicted", "polite", "greedy", "late"):
         state(cluster, name, "running")
         eventually(lambda name=name: cluster.api("GET", f"pods/{name}/log"))
     cluster.api("DELETE", "pods/deleted")
+    cluster.api("PATCH", "pods/late", {"spec": {"activeDeadlineSeconds": 1}})
     cluster.evict("evicted")
+    cluster.evict("polite")
     cluster.kill_for_memory("greedy")
 
-    def end(name):
-        ended, status = state(cluster, name, "terminated"), cluster.api("GET", f"pods/{name}")["status"]
-        return status["phase"], status.get("reason"), ended["reason"], ended["exitCode"]
-
-    assert end("done") == ("Succeeded", None, "Completed", 0)
-    assert end("unpulled") == ("Failed", "DeadlineExceeded", "ContainerStatusUnknown", 137)
-    assert end("absent") == ("Failed", None, "StartError", 128)
-    assert end("deleted") == ("Failed", None, "Error", 137)
-    assert end("evicted")[:2] == ("Failed", "Evicted")
-    assert end("greedy") == ("Failed", None, "OOMKilled", 137)
+    assert end(cluster, "done") == ("Succeeded", None, "Completed", 0)
+    assert end(cluster, "unpulled") == ("Failed", "DeadlineExceeded", "ContainerStatusUnknown", 137)
+    assert end(cluster, "absent") == ("Failed", None, "StartError", 128)
+    assert end(cluster, "deleted") == ("Failed", None, "Error", 137)
+    assert end(cluster, "evicted") == ("Failed", "Evicted", "Error", 137)
+    assert end(cluster, "polite") == ("Succeeded", None, "Completed", 0)
+    conditions = cluster.api("GET", "pods/polite")["status"]["conditions"]
+    assert ("DisruptionTarget", "True") in [(each["type"], each["status"]) for each in conditions]
+    assert cluster.api("GET", "pods/polite/log").startswith("unable to retrieve container logs")
+    assert end(cluster, "late")[:2] == ("Failed", "DeadlineExceeded")
+    assert end(cluster, "greedy") == ("Failed", None, "OOMKilled", 137)
 
 
 def test_a_quota_is_in_force_as_soon_as_it_is_set(cluster):

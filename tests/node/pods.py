@@ -6,6 +6,13 @@ import re
 from datetime import UTC, datetime
 
 ADDRESS = "127.0.0.1"
+DEADLINE = ("DeadlineExceeded", "Pod was active on the node longer than the specified deadline")
+EVICTED = ("Evicted", "The node was low on resource: memory. Threshold quantity: 100Mi, available: 51200Ki. ")
+NEVER_STARTED = {
+    "exitCode": 137,
+    "reason": "ContainerStatusUnknown",
+    "message": "The container could not be located when the pod was terminated",
+}
 
 
 class Waiting(Exception):
@@ -36,21 +43,25 @@ def identity(pod):
     return context.get("runAsUser", 0), list(dict.fromkeys(groups))
 
 
-def status(pod, state, *, sandbox=True, failure=None):
+def status(pod, state, *, sandbox=True, failure=None, final=False):
     """A patch for the status of a pod whose one container is in `state`.
 
-    `failure` is the reason and the message with which the kubelet itself has ended the pod.
+    `failure` is the reason and the message with which the kubelet itself has ended the pod. The phase
+    follows a container's end only in the `final` status, once the pod's sandbox has stopped.
     """
     container, before = pod["spec"]["containers"][0], pod["status"]
     running, ended = "running" in state, state.get("terminated")
-    phase = "Running" if running else "Pending"
+    phase = "Running" if running else before["phase"]
+    # An evicted pod that exits with 0 has succeeded. Only its condition tells of the eviction.
+    succeeded = bool(ended) and not ended["exitCode"] and failure != DEADLINE
     unready = {
         "reason": "ContainersNotReady",
         "message": f"containers with unready status: [{container['name']}]",
     }
-    if ended:
-        phase = "Failed" if failure or ended["exitCode"] else "Succeeded"
-        unready = {"reason": "PodFailed" if phase == "Failed" else "PodCompleted"}
+    if ended and (failure or ended != NEVER_STARTED):
+        unready = {"reason": "PodCompleted" if succeeded else "PodFailed"}
+    if final:
+        phase = "Succeeded" if succeeded else "Failed"
 
     def condition(kind, holds, reason=None, message=None):
         old = next((each for each in before.get("conditions", []) if each["type"] == kind), {})
@@ -64,12 +75,12 @@ def status(pod, state, *, sandbox=True, failure=None):
         }
 
     conditions = [
-        condition("PodReadyToStartContainers", sandbox and not ended),
-        condition("Initialized", True, "PodCompleted" if phase == "Succeeded" else None),
+        condition("PodReadyToStartContainers", sandbox and not final),
+        condition("Initialized", True, "PodCompleted" if succeeded else None),
         *(condition(kind, running, **({} if running else unready)) for kind in ("Ready", "ContainersReady")),
         condition("PodScheduled", True),
     ]
-    if failure and failure[0] == "Evicted":
+    if failure == EVICTED:
         conditions.insert(0, condition("DisruptionTarget", True, "TerminationByKubelet", failure[1]))
     own = {"name": container["name"], "state": state, "lastState": {}, "ready": running, "started": running}
     own |= {"restartCount": 0, "image": container["image"], "imageID": ""}
@@ -97,7 +108,7 @@ def status(pod, state, *, sandbox=True, failure=None):
         "hostIP": ADDRESS,
         "hostIPs": [{"ip": ADDRESS}],
         **({"podIP": ADDRESS, "podIPs": [{"ip": ADDRESS}]} if sandbox else {}),
-        **dict(zip(("reason", "message"), failure or (), strict=False)),
+        **dict(zip(("reason", "message"), failure if failure and phase == "Failed" else (), strict=False)),
     }
 
 
