@@ -1,7 +1,7 @@
 """What tests/kubelet.py has in place of a container runtime. Every image is this machine's own files.
 
-A container is the first process of its own process and mount namespaces. It shares the machine's network
-and /tmp; whatever else it writes outside its volumes is lost.
+A container has its own process and mount namespaces. It shares the machine's network and /tmp;
+whatever else it writes outside its volumes is lost.
 """
 
 import asyncio
@@ -65,9 +65,11 @@ def _enter(folder, mounts, read_only):
 
 
 class Container:
-    """`mounts` has a source, a path and whether it is read-only, for each."""
+    """`mounts` has a source, a path and whether it is read-only, for each. With `pause`, another process is
+    the first, as in a pod with `shareProcessNamespace`.
+    """
 
-    def __init__(self, folder, command, environment, mounts, *, directory, user, groups, read_only):
+    def __init__(self, folder, command, environment, mounts, *, directory, user, groups, read_only, pause):
         def prepare():
             try:
                 os.umask(0o022)
@@ -93,7 +95,10 @@ class Container:
         os.fchown(write, user, groups[0])  # So that it can open /dev/stdout.
         own = os.open("/proc/self/ns/pid", os.O_RDONLY)
         _call("unshare", _NEW_PIDS)
+        self._pause = None
         try:
+            if pause:  # It reaps orphans by ignoring their ends.
+                self._pause = subprocess.Popen(["env", "--ignore-signal=CHLD", "sleep", "infinity"])
             self._process = subprocess.Popen(
                 command,
                 env={"PATH": PATH} | environment,
@@ -104,6 +109,7 @@ class Container:
                 start_new_session=True,
             )
         except BaseException:
+            self._end_pause()
             os.close(self._pipe)
             raise
         finally:
@@ -122,8 +128,14 @@ class Container:
             asyncio.get_running_loop().remove_reader(self._pipe)
         return data
 
+    def _end_pause(self):
+        if self._pause:
+            self._pause.kill()
+            self._pause.wait()
+
     def _finish(self):
         code = self._process.wait()
+        self._end_pause()
         while self._read():  # No writer is left: the namespace has ended with its first process.
             pass
         asyncio.get_running_loop().remove_reader(self._ended)

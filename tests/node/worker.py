@@ -186,6 +186,7 @@ class PodWorker:
             user=user,
             groups=groups,
             read_only=context.get("readOnlyRootFilesystem", False),
+            pause=self.pod["spec"].get("shareProcessNamespace", False),
         )
 
 

@@ -9,20 +9,9 @@ from tests.grid import ROOT
 from tests.kubernetes import PROGRAMS, SEARCHED, ControlPlane
 
 ROLE = ROOT / "deploy" / "kubernetes.yaml"
-RIGHTS = {
-    "pods": "create get list delete patch",
-    "pods/log": "get",
-    "secrets": "create get update patch delete",
-    "resourcequotas": "list",
-    "serviceaccounts": "get",
-}
 
 
 def rules():
-    if not ROLE.exists():
-        return [
-            {"apiGroups": [""], "resources": [name], "verbs": verbs.split()} for name, verbs in RIGHTS.items()
-        ]
     (role,) = (each for each in yaml.safe_load_all(ROLE.read_text()) if each["kind"] == "Role")
     return role["rules"]
 

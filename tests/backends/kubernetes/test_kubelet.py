@@ -65,12 +65,13 @@ def test_a_pod_waits_for_its_secret_and_sees_it_change(cluster):
 def test_each_end_of_a_pod_has_its_own_status(cluster):
     create(cluster, "done", "true")
     create(cluster, "unpulled", container={"image": "missing:1"}, activeDeadlineSeconds=1)
-    create(cluster, "absent", container={"command": ["/absent"]})
+    create(cluster, "absent", container={"command": ["/absent"]}, shareProcessNamespace=True)
     create(cluster, "deleted", DEAF, terminationGracePeriodSeconds=1)
     cluster.api("PATCH", "pods/deleted", {"metadata": {"finalizers": ["example.org/keep"]}})
     create(cluster, "evicted", DEAF)
-    for name in ("polite", "greedy", "late"):
-        create(cluster, name)
+    create(cluster, "polite")
+    create(cluster, "greedy")
+    create(cluster, "late", DEAF, shareProcessNamespace=True)
     for name in ("deleted", "evicted", "polite", "greedy", "late"):
         state(cluster, name, "running")
         eventually(lambda name=name: cluster.api("GET", f"pods/{name}/log"))
@@ -89,7 +90,7 @@ def test_each_end_of_a_pod_has_its_own_status(cluster):
     conditions = cluster.api("GET", "pods/polite")["status"]["conditions"]
     assert ("DisruptionTarget", "True") in [(each["type"], each["status"]) for each in conditions]
     assert cluster.api("GET", "pods/polite/log").startswith("unable to retrieve container logs")
-    assert end(cluster, "late")[:2] == ("Failed", "DeadlineExceeded")
+    assert end(cluster, "late") == ("Failed", "DeadlineExceeded", "Error", 143)
     assert end(cluster, "greedy") == ("Failed", None, "OOMKilled", 137)
 
 
