@@ -23,7 +23,7 @@ _SHARED = Path("usr/local/share/pilot-broker")
 def install_service(
     root: Annotated[Path, option("--root DIR", "Write under this folder.")] = Path("/"),
 ) -> None:
-    """Write the systemd unit and the account's file, with drop-ins, alerts and a Grafana dashboard."""
+    """Write the systemd unit and the account's file, with drop-ins, alerts, a dashboard and a Role."""
     command = Path(sysconfig.get_path("scripts"), "pilot-broker")
     if command == _PACKAGED_COMMAND:
         fail("The package has installed the service already. Its other files are in /usr/share/pilot-broker.")
@@ -57,7 +57,7 @@ def _files(command: Path) -> dict[Path, str]:
         Path("etc/sysusers.d/pilot-broker.conf"): read("pilot-broker.sysusers"),
         **{
             _SHARED / name: read(name)
-            for name in (*drop_ins, "prometheus-alerts.yml", "grafana-dashboard.json")
+            for name in (*drop_ins, "prometheus-alerts.yml", "grafana-dashboard.json", "kubernetes.yaml")
         },
     }
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,9 +33,13 @@ async def log_in(settings: KubernetesSettings) -> "ApiClient":
             configuration.api_key["BearerToken"] = token.strip()  # A tokenFile may end in a line break.
         return client.ApiClient(configuration)
     except Exception as error:  # The library lets any error through, and the text of most may quote a secret.
-        safe = isinstance(error, BackendError | config.ConfigException | OSError)
-        problem = getattr(error, "strerror", None) or (str(error) if safe else "it is not a valid kubeconfig")
-        raise BackendError(f"{settings.kubeconfig or 'the service account of this pod'}: {problem}") from None
+        source = settings.kubeconfig or "the service account of this pod"
+        if isinstance(error, ssl.SSLError):
+            raise BackendError(f"{source}: a certificate or key in it cannot be loaded") from None
+        if isinstance(error, OSError):
+            raise BackendError(f"{error.filename or source}: {error.strerror}") from None
+        safe = isinstance(error, BackendError | config.ConfigException)
+        raise BackendError(f"{source}: {error if safe else 'it is not a valid kubeconfig'}") from None
     finally:
         config.kube_config._cleanup_temp_files()  # It would leave private keys in /tmp until the exit.
 
