@@ -38,10 +38,10 @@ FLOOR_TESTS = tests/end_to_end/test_schedds.py::test_a_pilot_goes_through_the_fa
   tests/web/test_controls.py::test_a_limit_binds_at_each_of_the_six_scopes_until_it_is_reset \
   tests/engine/test_simulate.py::test_the_seed_decides tests/store/test_statements.py tests/config/test_commands.py \
   tests/glideinwms/test_inbox.py tests/glideinwms/test_import.py tests/dashboard/test_metrics.py \
-  tests/orders/test_collector.py tests/tokens/test_issuer.py
+  tests/orders/test_collector.py tests/tokens/test_issuer.py tests/backends/kubernetes/test_login.py
 floors: .venv/has-tools
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/floors
-	$(BIN)/uv pip install --python .venv/floors --resolution lowest-direct --editable '.[postgresql]'
+	$(BIN)/uv pip install --python .venv/floors --resolution lowest-direct --editable '.[kubernetes,postgresql]'
 	$(BIN)/uv pip install --python .venv/floors --quiet --constraint constraints.txt \
 	  hypothesis playwright pytest pytest-asyncio pytest-timeout pytest-xdist
 	.venv/floors/bin/pytest -q -n 3 --dist worksteal $(FLOOR_TESTS) $(ARGS)

@@ -86,6 +86,7 @@ def test_the_installed_broker_writes_its_service_and_a_first_configuration(envir
         "drop-ins/local.conf",
         "drop-ins/setuid.conf",
         "grafana-dashboard.json",
+        "kubernetes.yaml",
         "prometheus-alerts.yml",
     ):
         assert (tmp_path / "usr/local/share/pilot-broker" / name).read_text() == (

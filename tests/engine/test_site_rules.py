@@ -1,6 +1,7 @@
 """Sites that refuse, remove and hold pilots by rules of their own."""
 
 import asyncio
+from dataclasses import replace
 from decimal import Decimal
 
 import pytest
@@ -10,13 +11,14 @@ from broker.engine import actions
 from broker.model.controls import Closure, ClosureKind, Override
 from broker.model.health import HealthKey
 from broker.model.pilots import Outcome, State
-from broker.model.replies import InDoubt, Refused
+from broker.model.replies import InDoubt, Listing, Refused
 from broker.model.scopes import Scope
 from broker.model.text import LONGEST_TEXT
 from broker.simulator.standins import ModelBackend
 from broker.state import credentials
 from broker.status.views import why
 from broker.store import tables
+from broker.store.database import StoreError
 from tests.dashboard.trouble import broker_of
 from tests.engine.rig import SECOND_BACKEND, simulated
 from tests.engine.test_limits import entry
@@ -374,3 +376,94 @@ async def test_a_credential_that_could_not_be_read_once_is_read_again(rig, tmp_p
         assert rig.reason().code == "credential"
     await rig.wait(11)
     assert len(rig.jobs()) == 2
+
+
+def one_by_one(rig, site):
+    """The site takes pilots up to `site["room"]`, and its listings tell of `site["eased"]`."""
+    sizes = []
+
+    class OneByOne(ModelBackend):
+        async def list(self, *, everything):
+            return replace(await super().list(everything=everything), more_room=site.pop("eased", False))
+
+        async def submit(self, batch):
+            sizes.append(batch.count)
+            taken = await super().submit(
+                replace(batch, count=min(batch.count, site["room"] - len(rig.jobs())))
+            )
+            return taken if len(taken.job_ids) == batch.count else Refused("quota", taken.job_ids)
+
+    rig.backend_type = OneByOne
+    return sizes
+
+
+@simulated
+async def test_only_the_part_that_a_site_took_counts_and_more_room_ends_the_wait(rig):
+    sizes = one_by_one(rig, site := {"room": 12})
+    budget = "budget = { core_hours = 200, period = 'month' }"
+    await rig.start(entry(text=f"limits.max_per_hour = 20\n{budget}\nbackoff.first = '30m'"))
+    await rig.ask(20)
+    await rig.wait(600)
+    assert (sizes, rig.counts().total, len(rig.rows()), "quota" in rig.reason().text) == ([20], 12, 12, True)
+    assert [(row.count, row.result) for row in rig.rows(tables.batches)] == [(12, "accepted")]
+    site |= {"room": 30, "eased": True}
+    await rig.wait(15)
+    assert len(rig.jobs()) == 20  # The rate and the budget have exactly that much room.
+
+
+@simulated
+async def test_finished_jobs_are_not_deleted_while_their_endings_cannot_be_stored(rig):
+    deletions = []
+
+    class Keeping(ModelBackend):
+        async def delete_finished(self, spared):
+            deletions.append([row.outcome for row in rig.rows()])
+
+    async def full(changes):
+        raise StoreError("the disk is full")
+
+    rig.backend_type = Keeping
+    await rig.start(entry(text="limits.max_per_hour = 1"))
+    await rig.ask(1)
+    await rig.wait(15)
+    deletions.clear()
+    rig.store.commit = full
+    rig.world.end(rig.jobs()[0], Outcome.COMPLETED)
+    await rig.wait(60)
+    del rig.store.commit
+    await rig.wait(10)
+    assert deletions == [["completed"]]
+
+
+def answering(rig, queues):
+    """Each back end's listings name its queue in `queues`."""
+
+    class Answering(ModelBackend):
+        async def list(self, *, everything):
+            pilots = (await super().list(everything=True)).pilots
+            return Listing(pilots if queues[self.name] == "a" else [], queue=queues[self.name])
+
+    rig.backend_type = Answering
+
+
+@simulated
+async def test_a_listing_from_another_queue_takes_no_pilot_for_gone(rig):
+    answering(rig, queues := {"one": "a"})
+    await rig.start(entry())
+    await rig.ask(3)
+    queues["one"] = "b"
+    await rig.wait(60)
+    assert (rig.counts().total, len(rig.jobs())) == (3, 3)
+    assert "it now names another queue" in rig.engine.runners["one"].error
+
+
+@simulated
+async def test_of_two_back_ends_that_turn_out_to_list_one_queue_the_second_stands_still(rig):
+    answering(rig, queues := {"one": "a", "two": "a"})
+    await rig.start(SECOND_BACKEND + entry())
+    await rig.wait(60)
+    first, second = (runner.error for runner in rig.engine.runners.values())
+    assert (first, 'the same queue as the back end "one"' in second) == (None, True)
+    queues["two"] = "b"
+    await rig.wait(15)
+    assert rig.engine.runners["two"].error is None

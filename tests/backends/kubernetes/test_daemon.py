@@ -62,7 +62,7 @@ def test_a_quota_is_filled_across_a_kill_and_a_lost_database_and_a_foreign_pod_i
     daemon.reaches("pods", idle=20, total=20)
     assert (len(raised), uids(cluster)) == (21, raised)
 
-    assert daemon.command("drain", "pods", "--yes").returncode == 0
+    assert daemon.command("drain", "pods").returncode == 0
     daemon.reaches("pods", total=0)
     assert uids(cluster) == {foreign}
     eventually(lambda: cluster.api("GET", "secrets")["items"] == [])
