@@ -14,6 +14,7 @@ from broker.config.fields import Table
 from broker.config.tables import BackendSettings, Credentials, PilotSettings
 from broker.model.pilots import Ending, PilotRef, Place
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
+from broker.model.staging import Clutter
 
 SettingsT = TypeVar("SettingsT", bound=BackendSettings)
 OptionsT = TypeVar("OptionsT", bound=Table)
@@ -140,6 +141,10 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
         a server opens: it may be in a folder that is closed to the broker.
         """
         return dict.fromkeys((batch.executable, *batch.files), os.R_OK)
+
+    def sends_with_token(self, options: OptionsT, clutter: Clutter) -> bool:
+        """Whether a gateway would get this part of a token's file as if it were the token. No I/O."""
+        return False
 
     def hosts(self, options: OptionsT) -> Sequence[str]:
         """The host names that pilots go through, by which operators select entries."""

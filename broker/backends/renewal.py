@@ -1,8 +1,8 @@
 """Decides which of a batch's copies of tokens and proxies a fresh one may replace."""
 
-import base64
-import json
 from collections.abc import Hashable, Iterable
+
+from broker.state.credentials import claims_of
 
 LARGEST_COPY = 64 * 1024  # A larger file is neither a token nor a proxy.
 _PROXY_CERT_INFO = "1.3.6.1.5.5.7.1.14"
@@ -39,11 +39,11 @@ def tokens_in(content: bytes) -> list[str]:
 
 
 def _of_tokens(content: bytes) -> Hashable:
-    tokens = tokens_in(content)
     try:
-        claims = [json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "==")) for token in tokens]
-        return frozenset((each["iss"], each.get("sub")) for each in claims) or None
-    except (IndexError, KeyError, TypeError, ValueError, RecursionError):
+        return (
+            frozenset((each["iss"], each.get("sub")) for each in map(claims_of, tokens_in(content))) or None
+        )
+    except (KeyError, TypeError):  # No issuer, or one that is no text.
         return None
 
 

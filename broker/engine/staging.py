@@ -79,9 +79,9 @@ class Stager:
         return None
 
     async def _stage(self, batch: Batch[Any]) -> None:
-        if (token := batch.credentials.scitoken_file) and hasattr(batch.options, "sends_with_token"):
+        if token := batch.credentials.scitoken_file:
             clutter = self._ledger.credentials[token, "scitoken"].clutter
-            if clutter and batch.options.sends_with_token(clutter):
+            if clutter and self._backend.sends_with_token(batch.options, clutter):
                 raise StagingError(token, f"{token} holds {clutter}, which the CE would get and refuse")
         with blamed_on(self._backend.state_dir, "cannot be written"):
             self._parts.stage(self._backend, batch)

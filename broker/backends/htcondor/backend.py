@@ -10,13 +10,14 @@ from pydantic import Field
 
 from broker.backends.htcondor import description, gridmanager
 from broker.backends.htcondor.audience import audience_of
-from broker.backends.htcondor.description import HTCondorOptions
+from broker.backends.htcondor.description import HTCondorOptions, grid_type_of
 from broker.backends.htcondor.worker import Worker
 from broker.backends.output import add_error_lines, log_files, read_logs, read_outputs
 from broker.backends.protocol import Backend, BackendError, Batch, Finding, Logs
 from broker.config.tables import BackendSettings
 from broker.model.pilots import Ending, PilotRef, Seen
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
+from broker.model.staging import Clutter
 from broker.process.worker import WorkerError
 
 _SCHEDD = "broker.backends.htcondor.schedd:Schedd"
@@ -62,6 +63,10 @@ class HTCondorBackend(Backend[HTCondorSettings, HTCondorOptions]):
 
     def local_files(self, batch: Batch[HTCondorOptions]) -> Mapping[Path, int]:
         return dict.fromkeys(description.local_files(batch), os.F_OK)
+
+    def sends_with_token(self, options: HTCondorOptions, clutter: Clutter) -> bool:
+        """An HTCondor-CE gets the first line that is no comment, and ARC the whole file."""
+        return options.behind_ce if clutter == "a byte order mark" else grid_type_of(options) == "arc"
 
     def hosts(self, options: HTCondorOptions) -> Sequence[str]:
         return description.hosts(options)

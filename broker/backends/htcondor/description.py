@@ -11,7 +11,6 @@ from broker.backends.htcondor.ads import TAGS
 from broker.backends.htcondor.shape import shape_keys
 from broker.backends.protocol import BROKERS_ACCOUNT, Batch
 from broker.config.fields import Scalar, Table
-from broker.model.staging import Clutter
 
 GRID_TYPES = ("condor", "arc", "batch")
 _BATCH_ALIASES = ("slurm", "pbs", "lsf", "sge")
@@ -50,10 +49,6 @@ class HTCondorOptions(Table):
     def behind_ce(self) -> bool:
         """A CE reports its jobs to grid accounting by itself."""
         return grid_type_of(self) in ("condor", "arc")
-
-    def sends_with_token(self, clutter: Clutter) -> bool:
-        """An HTCondor-CE gets the first line that is no comment, and ARC the whole file."""
-        return self.behind_ce if clutter == "a byte order mark" else grid_type_of(self) == "arc"
 
 
 def describe(batch: Batch[HTCondorOptions], broker_name: str, log_dir: Path) -> dict[str, str]:
