@@ -11,3 +11,5 @@ def node(grid, scratch, broker_name):
         node.signal("TERM")
         node.process.wait(timeout=60)
     node.withdraw_order()
+    if node.process:
+        print(*((scratch / name).read_text()[-4000:] for name in ("stdout", "stderr")))

@@ -111,6 +111,14 @@ def test_a_wrapper_that_refuses_only_the_test_job_is_no_black_hole(node, user):
     assert node.ending()[0] == 0
 
 
+def end_at_first_try(node, user, count):
+    try:
+        eventually(lambda: len(user.history("ProcId")) == count or node.process.poll() is not None)
+    finally:
+        print("Still queued:", user.queue("ProcId", "JobStatus", "NumShadowStarts", "HoldReason"))
+    assert user.history("NumShadowStarts") == [{"NumShadowStarts": 1}] * count
+
+
 @pytest.mark.parametrize(
     "needs",
     ['test "$WORDS" = "it\'s a \\"b\\"" || exit 1', "case $* in *ran*) ;; *) exit 1;; esac"],
@@ -119,8 +127,17 @@ def test_a_wrapper_that_refuses_only_the_test_job_is_no_black_hole(node, user):
 def test_failing_jobs_under_a_wrapper_that_needs_a_real_job_are_no_black_hole(node, user, needs):
     user.submit(8, script="echo ran; exit 1", environment='"A=1 WORDS=\'it\'\'s a ""b""\'"')
     node.start(shape={"cpus": 4}, settings=with_wrapper(node, f'{needs}\nexec "$@"'))
-    eventually(lambda: user.history("NumShadowStarts") == [{"NumShadowStarts": 1}] * 8)
+    end_at_first_try(node, user, 8)
     assert user.outputs() == ["ran\n"] * 8
+    node.signal("TERM")
+    assert node.ending()[0] == 0
+
+
+def test_a_job_whose_record_is_missing_is_still_tested_with_its_environment(node, user):
+    user.submit(4, script="exit 1", environment="PROJECT=astro")
+    elsewhere = {"STARTD.STARTD_PER_JOB_HISTORY_DIR": "$(SPOOL)"}
+    node.start(settings=with_wrapper(node, 'test "$PROJECT" && exec "$@"') | elsewhere)
+    end_at_first_try(node, user, 4)
     node.signal("TERM")
     assert node.ending()[0] == 0
 

@@ -11,6 +11,7 @@ admit() {
   job=${job//\"/} slot=${slot#\"}
   [[ ! -e ended/history.$job ]] || rm -f "ended/history.$job" # Of an earlier try that was handed back.
   [[ -s machine.ad && ! $glidein_wrapper ]] || cp "$3" machine.ad
+  cp "$2" "admitted.$1.ad"
   count_time
   ((glidein_jobs += 1, glidein_used_cpus += cpus))
   glidein_began[$1]=$glidein_age glidein_cpus_of[$1]=$cpus glidein_job_of[$1]=$job glidein_slot_of[$1]=${slot%%@*}
@@ -59,8 +60,10 @@ end_payload() {
   unset "glidein_began[$1]" "glidein_cpus_of[$1]" "glidein_job_of[$1]" "glidein_slot_of[$1]"
   [[ $outcome == succeeded ]] || ((glidein_failed += 1, glidein_lost += cpus * (glidein_age - began)))
   ((glidein_used_cpus -= cpus, glidein_idle_since = glidein_age))
+  # A busy startd can be late. A test job without the job's environment would make a good wrapper look broken.
+  [[ -e $record ]] || record=admitted.$1.ad
   note_outcome $outcome "$duration" "$user" "$record"
-  [[ ! -e $record ]] || rm -f "$record"
+  rm -f "$record" "admitted.$1.ad"
 }
 
 is_idle() { ((${#glidein_began[@]} == 0)) && ! has_request; }
