@@ -10,7 +10,7 @@ DIST ?= dist
 # Every start of the broker would compile it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run quick test floors lint format pins wheel packages
+.PHONY: run quick test kubernetes floors lint format pins wheel packages
 
 run: .venv/has-broker
 	@printf '%s\n' \
@@ -29,9 +29,19 @@ quick: lint
 	$(BIN)/pytest -q -n 3 --dist worksteal -m 'not grid and not slow' $(ARGS)
 
 # The grid's account cannot write bytecode here, so it is compiled first.
-test: .venv/has-tools
+test: .venv/has-tools kubernetes
 	$(BIN)/python -m compileall -q broker
 	$(BIN)/pytest -n $(WORKERS) --maxschedchunk 1 $(ARGS)
+
+# The servers of tests/kubernetes.py, outside the checkout so that clones share them. Its tests need root, and
+# are skipped without the servers, so a failure here does not stop the others.
+KUBERNETES := /var/tmp/pilot-kubernetes
+KUBERNETES_PINS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16
+kubernetes:
+	-@[ "$$(id -u)" = 0 ] && command -v micromamba >/dev/null || exit 0; \
+	command -v kube-apiserver >/dev/null && command -v etcd >/dev/null && exit 0; \
+	ls $(patsubst %,$(KUBERNETES)/conda-meta/%-*,$(subst =,-,$(KUBERNETES_PINS))) >/dev/null 2>&1 || \
+	  micromamba create -qy -p $(KUBERNETES) -c conda-forge $(KUBERNETES_PINS)
 
 # The oldest versions that pyproject.toml allows, on tests that between them use every dependency.
 FLOOR_TESTS = tests/end_to_end/test_schedds.py::test_a_pilot_goes_through_the_factory_to_the_ce_and_its_end_is_recorded \

@@ -18,7 +18,7 @@ from tests.sshd import Sshd
 pytest.register_assert_rewrite("tests.backends.contract")
 
 GRID_IS_DOWN = "the grid tests were skipped; to run them, as root: testbed/grid up && make test"
-# Slow too, beside the tests that use `daemons`: those with one of these in their id.
+# Slow too, beside the tests that use `daemons` or Kubernetes: those with one of these in their id.
 SLOW = (
     "tests/advice/",
     "tests/backends/lsf/",
@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "grid" in item.fixturenames:
             item.add_marker("grid")
-        if "daemons" in item.fixturenames or any(part in item.nodeid for part in SLOW):
+        if {"daemons", "control_plane"} & set(item.fixturenames) or any(part in item.nodeid for part in SLOW):
             item.add_marker("slow")
     if WORKERS > 1:  # The longest start first, so that no worker is left alone with one at the end.
         items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("slow", "grid")])
