@@ -8,11 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from alembic import command
-from alembic.config import Config
-from alembic.runtime.migration import MigrationContext
-from alembic.script import ScriptDirectory
-from sqlalchemy import URL, Connection, Engine, create_engine, event
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect
 from sqlalchemy.exc import SQLAlchemyError
 
 from broker.config.tables import BrokerSettings
@@ -197,12 +193,14 @@ def verify(path: Path) -> None:
 def _format(engine: Engine) -> str | None:
     """The database's Alembic revision, or None if it has no tables."""
     with store_errors(), engine.connect() as connection:
-        return MigrationContext.configure(connection).get_current_revision()
+        if not inspect(connection).has_table("alembic_version"):
+            return None
+        return connection.exec_driver_sql("SELECT version_num FROM alembic_version").scalar()
 
 
 def _known_formats(migrations: Path = MIGRATIONS) -> list[str]:
-    """Newest first."""
-    return [script.revision for script in ScriptDirectory(str(migrations)).walk_revisions()]
+    """Newest first. A migration's file is named by its revision."""
+    return sorted((path.name[:4] for path in migrations.glob("versions/[0-9]*.py")), reverse=True)
 
 
 def _require_schema(engine: Engine, path: Path) -> None:
@@ -228,6 +226,10 @@ def migrate(engine: Engine, path: Path | None, migrations: Path = MIGRATIONS) ->
         raise StoreError(
             f"the database has format {current}, from a newer pilot-broker: run that version{advice}"
         )
+    # Only now, since Alembic's import takes a sixth of the daemon's start.
+    from alembic import command
+    from alembic.config import Config
+
     config = Config()
     config.set_main_option("script_location", str(migrations).replace("%", "%%"))
     with store_errors():

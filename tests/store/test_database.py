@@ -7,6 +7,7 @@ from decimal import Decimal
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 
 from broker.model.pilots import Ending, Outcome, Place, State
 from broker.model.records import BatchRecord, Pilot, Spend, SpendKey, Terms
@@ -27,6 +28,11 @@ def fields(record):
 
 def test_the_migrations_give_the_schema_that_the_code_uses(store):
     assert store.transact(lambda c: compare_metadata(MigrationContext.configure(c), tables.metadata)) == []
+
+
+def test_the_names_of_the_migrations_files_give_their_revisions_in_order():
+    scripts = ScriptDirectory(str(database.MIGRATIONS)).walk_revisions()
+    assert database._known_formats() == [script.revision for script in scripts]
 
 
 async def test_what_is_committed_is_loaded_as_it_was(store):
