@@ -65,3 +65,5 @@ def main() -> None:
     except OSError as error:
         say(f"{error.filename}: {error.strerror}." if error.filename else str(error), err=True)
         raise SystemExit(FAILED) from None
+    finally:
+        gc.freeze()  # The exit need not search every module and pilot for cycles.

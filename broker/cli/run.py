@@ -1,6 +1,5 @@
 """`run` and `plan`: the commands that make an engine of their own."""
 
-import gc
 from typing import Annotated
 
 import typer
@@ -40,7 +39,6 @@ def run(
     main.log_warnings(settings)
     with failing_on(StoreError), failing_on(ServerError):
         asyncio.run(main.run(settings, shadow=shadow))
-    gc.freeze()  # The exit need not search every module and pilot for cycles.
 
 
 @app.command()
