@@ -60,8 +60,8 @@ class Grid:
 
     def run(self, *command, user="root", check=True, input=""):
         """The output of a command of the grid, which starts in /tmp."""
-        become = ("env", "-C", "/tmp", "runuser", "-u", user, "--")
-        return self.tool("exec", *become, *command, check=check, input=input)
+        become = () if user == "root" else ("runuser", "-u", user, "--")
+        return self.tool("exec", "env", "-C", "/tmp", *become, *command, check=check, input=input)
 
     def condor_q(self, broker_name, *attributes, schedd="factory@grid"):
         """The jobs of any account that carry a broker's name, as dictionaries."""
