@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 import structlog
 
+from broker.cli import GC_THRESHOLDS
 from tests.daemon import Daemon
 from tests.grid import WORKER, WORKERS, Grid, is_up, own_copy
 from tests.payloads.glideins import User
 from tests.postgres import Postgres
 from tests.sshd import Sshd
 
+gc.set_threshold(*GC_THRESHOLDS)  # As in the daemon.
 pytest.register_assert_rewrite("tests.backends.contract")
 
 GRID_IS_DOWN = "the grid tests were skipped; to run them, as root: testbed/grid up && make test"
@@ -48,12 +50,24 @@ def pytest_collection_modifyitems(items):
             item.add_marker("grid")
         if {"daemons", "control_plane"} & set(item.fixturenames) or any(part in item.nodeid for part in SLOW):
             item.add_marker("slow")
-    if WORKERS > 1:  # The longest start first, so that no worker is left alone with one at the end.
-        items.sort(key=lambda item: [not item.get_closest_marker(name) for name in ("slow", "grid")])
+    if WORKERS > 1:
+        _order_for_workers(items)
     on_grid = [item for item in items if item.get_closest_marker("grid")]
     if on_grid and not is_up():
         for item in on_grid:
             item.add_marker(pytest.mark.skip(GRID_IS_DOWN))
+
+
+def _order_for_workers(items):
+    """Grid tests mostly wait and other slow tests compute, so they are mixed to keep the cores busy.
+
+    The quick ones come last, so that no worker is left alone with a long one at the end.
+    """
+    slow_first = sorted(items, key=lambda item: not item.get_closest_marker("slow"))
+    on_grid = [item for item in slow_first if item.get_closest_marker("grid")]
+    slow = [item for item in items if item.get_closest_marker("slow") and not item.get_closest_marker("grid")]
+    place = {item: index / len(kind) for kind in (on_grid, slow) for index, item in enumerate(kind)}
+    items.sort(key=lambda item: place.get(item, 1))
 
 
 def pytest_collection_finish():
