@@ -7,6 +7,7 @@ pulled. It acts at once where the real one may take a minute, as in renewing a S
 import asyncio
 import json
 import os
+import resource
 import signal
 import ssl
 import sys
@@ -143,6 +144,8 @@ class Kubelet:
 
 async def main(folder, api_port, port):
     os.umask(0o022)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # A running pod takes two descriptors.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     token = (folder / "tokens").read_text().partition(",")[0]
     async with aiohttp.ClientSession(
         f"https://127.0.0.1:{api_port}/api/v1/",

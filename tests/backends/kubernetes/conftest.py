@@ -2,18 +2,9 @@ import os
 import secrets
 
 import pytest
-import yaml
 
 from tests.backends.kubernetes.namespace import Cluster
-from tests.grid import ROOT
 from tests.kubernetes import PROGRAMS, SEARCHED, ControlPlane
-
-ROLE = ROOT / "deploy" / "kubernetes.yaml"
-
-
-def rules():
-    (role,) = (each for each in yaml.safe_load_all(ROLE.read_text()) if each["kind"] == "Role")
-    return role["rules"]
 
 
 @pytest.fixture(scope="session")
@@ -30,8 +21,8 @@ def control_plane(program, pytestconfig):
 
 @pytest.fixture
 def cluster(request, control_plane, scratch):
-    """A fresh namespace. Its account has the rights of the Role that operators are given."""
-    made = Cluster(control_plane, f"n{secrets.token_hex(5)}", scratch / "kubeconfig", rules())
+    """A fresh namespace."""
+    made = Cluster(control_plane, f"n{secrets.token_hex(5)}", scratch / "kubeconfig")
     if "grid" in request.fixturenames:
         account = request.getfixturevalue("grid").account
         os.chown(made.kubeconfig, account.pw_uid, account.pw_gid)

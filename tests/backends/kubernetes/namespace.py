@@ -5,21 +5,27 @@ import secrets
 import signal
 from contextlib import contextmanager
 
+import yaml
+
+from tests.grid import ROOT
 from tests.kubernetes import Server
 from tests.waiting import eventually
 
+ROLE = ROOT / "deploy" / "kubernetes.yaml"
+
 
 class Cluster:
-    """A namespace of its own, and in `kubeconfig` an account there that has only the rights in `rules`."""
+    """A namespace of its own, and in `kubeconfig` an account with the Role that operators are given."""
 
-    def __init__(self, plane, namespace, kubeconfig, rules):
+    def __init__(self, plane, namespace, kubeconfig):
         self.namespace, self.kubeconfig = namespace, kubeconfig
         self._plane, self._server, self._process = plane, plane.admin, None
         labels = {"pod-security.kubernetes.io/enforce": "restricted"}
         self.api("POST", "/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
         rights, named = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{namespace}", {"name": "broker"}
         self.api("POST", "serviceaccounts", {"metadata": named})
-        self.api("POST", f"{rights}/roles", {"metadata": named, "rules": rules})
+        (role,) = (each for each in yaml.safe_load_all(ROLE.read_text()) if each["kind"] == "Role")
+        self.api("POST", f"{rights}/roles", {"metadata": named, "rules": role["rules"]})
         binding = {"roleRef": {"kind": "Role", **named}, "subjects": [{"kind": "ServiceAccount", **named}]}
         self.api("POST", f"{rights}/rolebindings", {"metadata": named, **binding})
         request = {"spec": {"expirationSeconds": 86400}}
