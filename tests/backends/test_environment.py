@@ -49,8 +49,8 @@ async def test_under_sudo_a_command_gets_what_it_needs_and_its_pilot_no_secret(
     )
     (lsf.bin / "sudo").chmod(0o755)
     monkeypatch.setenv("PATH", str(lsf.bin), prepend=":")
-    needed = {"LSF_ENVDIR": "/lsf/conf", "KRB5CCNAME": "KCM:", "SLURM_CONF": "/s", "SLURM_JWT": "hunter2"}
-    for name, value in needed.items():
+    needed = {"LSF_ENVDIR": "/lsf/conf", "KRB5CCNAME": "KCM:"}
+    for name, value in (needed | {"SLURM_JWT": "hunter2"}).items():
         monkeypatch.setenv(name, value)
     wrap(lsf.bin, "bsub", f'env >{scratch}/seen; real "$@"')
     assert "hunter2" not in await printed(

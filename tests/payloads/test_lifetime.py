@@ -1,5 +1,6 @@
 """A glidein retires by the time that it was really granted, and takes only jobs that fit into it."""
 
+import re
 import subprocess
 import time
 from importlib import resources
@@ -88,3 +89,35 @@ def test_a_slot_that_joins_before_it_has_its_times_does_not_wait_for_the_next_up
     user.submit(script="echo ran")
     node.start(setup=[f"PATH={node.folder}:$PATH"], interval=60)
     eventually(lambda: user.outputs() == ["ran\n"])
+
+
+@pytest.mark.parametrize(
+    ("shown", "left"),
+    [
+        pytest.param(
+            "Resource_List.walltime = 08:09:00\n    stime = {ago}", 29340 - 600, id="from its start"
+        ),
+        pytest.param("Resource_List.walltime = 01:00:00", 3600, id="no start"),
+        pytest.param("Resource_List.walltime = 00:05:00\n    stime = {ago}", 300, id="clocks differ"),
+        pytest.param("Resource_List.walltime = 100:00:00\n    stime = {ago}", 172800, id="more than asked"),
+        pytest.param("Resource_List.max_walltime = 01:00:00", 172800, id="no limit"),
+    ],
+)
+def test_under_pbs_it_goes_by_the_wall_time_that_qstat_shows_also_when_that_changes(tmp_path, shown, left):
+    (tmp_path / "shown").write_text(f"    {shown.format(ago=time.asctime(time.gmtime(1e9 - 600)))}\n")
+    (tmp_path / "qstat").write_text('#!/bin/sh\n[ "$TZ $*" = "UTC0 -f 7[1].pbs" ] && cat shown\n')
+    (tmp_path / "qstat").chmod(0o755)
+    folder = resources.files("broker.payloads") / "script"
+    helpers = re.findall(r"^(?:is_count|attribute|lower)\(\).*$", (folder / "base.sh").read_text(), re.M)
+    script = [
+        "glidein_never=9999999999 glidein_start=1000000000 glidein_walltime=172800 glidein_interval=1",
+        'with_timeout() { "${@:2}" >output; }; run_and_watch() { with_timeout "$@"; }',
+        *helpers,
+        (folder / "lifetime.sh").read_text(),
+        "read_granted_time; echo $((glidein_dies - glidein_start))",
+        "echo '    Resource_List.walltime = 02:00:00' >shown; glidein_age=20000",
+        "follow_batch_system; echo $((glidein_dies - glidein_start))",
+    ]
+    variables = {"PATH": "/usr/bin:/bin", "TZ": "XYZ-9", "PBS_JOBID": "7[1].pbs", "PBS_O_PATH": str(tmp_path)}
+    printed = subprocess.check_output(["bash", "-c", "\n".join(script)], cwd=tmp_path, env=variables)
+    assert list(map(int, printed.split())) == [slot.lifetime(left)[1], slot.lifetime(7200)[1]]

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import secrets
+import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -42,15 +43,13 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
     )
 
     PREAMBLE: ClassVar[Sequence[str]]  # Lines of the job script. They must set PILOT_JOB_ID.
+    RUN: ClassVar[Sequence[str]] = ('exec "$@"',)  # Its last lines. "$@" is the pilot's command.
     COMMUNICATION_ERROR: ClassVar[re.Pattern[str]]  # A failed submission that may have made a job.
     REFUSAL: ClassVar[re.Pattern[str]]  # A failed submission that made no job, whatever its exit status.
     HARMLESS: ClassVar[re.Pattern[str]]  # A removal or release that came too late.
     ESCAPE_NAMES: ClassVar[bool] = False  # Job names may have only letters, digits and `._-`.
     # Patterns of the daemon's environment variables that the commands get on this machine.
-    INHERITS: ClassVar[Sequence[str]] = (
-        *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", "SLURM_UMASK"),
-        *("LSF_*", "LSB_*", "EGO_*", "KRB5*"),
-    )
+    INHERITS: ClassVar[Sequence[str]] = ("KRB5*",)
 
     def __init__(self, name: str, settings: ClusterT, broker_name: str, state_dir: Path) -> None:
         super().__init__(name, settings, broker_name, state_dir)
@@ -80,6 +79,10 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
 
     def option_problems(self, batch: Batch[OptionsT]) -> Iterable[str]:
         return ()
+
+    def one_by_one(self, batch: Batch[OptionsT]) -> bool:
+        """Whether no array can express this batch, so that each pilot needs its own submit command."""
+        return False
 
     def sets_directory(self, options: OptionsT) -> bool:
         """Whether the options choose a pilot's starting directory. If not, each gets an empty one."""
@@ -112,12 +115,13 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
         return tuple(dict.fromkeys([*found, *super().problems(batch)]))
 
     def render(self, batch: Batch[OptionsT]) -> Mapping[str, object]:
-        words = [*self.login.sudo, *self.submit_command(batch).words]
+        sent = replace(batch, count=1) if self.one_by_one(batch) else batch
+        words = [*self.login.sudo, *self.submit_command(sent).words]
         return {"command": words, "script": self._script(batch)}
 
     def _script(self, batch: Batch[OptionsT]) -> str:
         own_directory = not self.sets_directory(batch.options)
-        return self.work_dir.script(batch, self.PREAMBLE, own_directory=own_directory)
+        return self.work_dir.script(batch, self.PREAMBLE, self.RUN, own_directory=own_directory)
 
     async def list(self, *, everything: bool) -> Listing:
         listing = await self.list_pilots(everything=everything)
@@ -133,6 +137,20 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
             await self.work_dir.stage(batch)
         except BackendError as error:
             return Refused(f"its files cannot be staged: {error}")
+        return await (self._send_each(batch) if self.one_by_one(batch) else self._send(batch))
+
+    async def _send_each(self, batch: Batch[OptionsT]) -> Accepted | Refused | InDoubt:
+        taken, deadline = list[str](), time.monotonic() + self.settings.timeout
+        while len(taken) < batch.count:
+            if time.monotonic() > deadline:
+                return Refused(f"only {len(taken)} pilots could be submitted within the timeout", taken)
+            answer = await self._send(replace(batch, count=1))
+            if not isinstance(answer, Accepted):
+                return replace(answer, taken=taken) if isinstance(answer, Refused) else answer
+            taken += answer.job_ids
+        return Accepted(taken)
+
+    async def _send(self, batch: Batch[OptionsT]) -> Accepted | Refused | InDoubt:
         call = self.submit_command(batch)
         result = await self.login.run(call, self._script(batch).encode())
         job_ids = self.job_ids(result.stdout, batch.count)

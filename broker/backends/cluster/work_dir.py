@@ -56,8 +56,10 @@ class WorkDir:
     def log(self, batch: str, name: str) -> str:
         return str(self.folder(batch) / "logs" / name)
 
-    def script(self, batch: Batch[Any], preamble: Sequence[str], *, own_directory: bool) -> str:
-        """The job script. `preamble` sets PILOT_JOB_ID, and may use `$batch`, the batch's folder."""
+    def script(
+        self, batch: Batch[Any], preamble: Sequence[str], run: Sequence[str], *, own_directory: bool
+    ) -> str:
+        """The job script. `preamble` sets PILOT_JOB_ID, and `run` runs "$@". Both may use `$batch`."""
         start = "" if self.path.is_absolute() else '"$HOME"/'
         lines = [
             "#!/bin/sh",
@@ -70,7 +72,8 @@ class WorkDir:
         ]
         if own_directory:
             lines += ['mkdir -p "$batch/run/$PILOT_JOB_ID"', 'cd "$batch/run/$PILOT_JOB_ID"']
-        return "".join(f"{line}\n" for line in [*lines, 'exec /bin/sh "$batch/start" "$batch"'])
+        lines += ['set -- /bin/sh "$batch/start" "$batch"', *run]
+        return "".join(f"{line}\n" for line in lines)
 
     async def make(self, batch: str) -> None:
         await self._login.output(Command(["mkdir", "-p", "-m", "700", str(self.folder(batch))]))

@@ -38,6 +38,7 @@ class LsfBackend(ClusterBackend[LsfSettings, LsfOptions]):
         "already finished|No matching job|is not found|not suspended|Operation is in progress"
     )
     ESCAPE_NAMES = True
+    INHERITS = (*ClusterBackend.INHERITS, "LSF_*", "LSB_*", "EGO_*")
 
     @property
     def sudo_user(self) -> str | None:

@@ -47,6 +47,10 @@ class SlurmBackend(ClusterBackend[SlurmSettings, SlurmOptions]):
     COMMUNICATION_ERROR = sbatch.COMMUNICATION_ERROR
     REFUSAL = sbatch.REFUSAL
     HARMLESS = re.compile("Invalid job id|already (completing|finished)|no longer pending")
+    INHERITS = (
+        *ClusterBackend.INHERITS,
+        *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_SACK_SOCKET", "SLURM_UMASK"),
+    )
 
     _version: tuple[int, ...] = ()
 

@@ -36,7 +36,7 @@ serve() {
     check_for_black_hole
     answer_starters
     if is_idle; then leave_if_unwanted; else look_for_order_after $((10000 * glidein_interval)); fi
-    follow_slurm
+    follow_batch_system
     follow_token
     update_policy
     publish_if_due

@@ -1,0 +1,171 @@
+"""The PBS back end."""
+
+import asyncio
+import re
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from broker.backends import (
+    Accepted,
+    BackendError,
+    Batch,
+    ClusterBackend,
+    ClusterSettings,
+    Command,
+    Ending,
+    Finding,
+    InDoubt,
+    Listing,
+    Outcome,
+    PilotRef,
+    Refused,
+    chunks,
+    match_pilots,
+)
+from broker.backends.pbs import jobs, marks, qsub
+from broker.backends.pbs.jobs import Job
+from broker.backends.pbs.limits import Server
+from broker.backends.pbs.qsub import PbsOptions
+from broker.backends.pbs.queries import Queries
+
+_DEFAULT_ARRAY_SIZE = 10_000
+_PATHS_AT_ONCE = 200
+
+
+class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
+    Options = PbsOptions
+    PREAMBLE = marks.PREAMBLE
+    RUN = marks.RUN
+    COMMUNICATION_ERROR = qsub.COMMUNICATION_ERROR
+    REFUSAL = qsub.REFUSAL
+    HARMLESS = re.compile("Unknown Job Id|Job has finished|invalid for (state of job|finished array subjob)")
+    ESCAPE_NAMES = True
+    INHERITS = (*ClusterBackend.INHERITS, "PBS_*")
+    LISTING_FIX = "check that {user} can run qselect with no prompt, through any ssh of [backends.{name}]"
+    STARTER_OPTIONS = ('# pbs = { queue = "workq", project = "astro" }  # Default: the cluster\'s own.',)
+
+    _server = Server({}, {})
+
+    @cached_property
+    def _ask(self) -> Queries:
+        return Queries(self.login)
+
+    def option_problems(self, batch: Batch[PbsOptions]) -> Iterable[str]:
+        return qsub.problems(batch, self.tags.write(batch))
+
+    def one_by_one(self, batch: Batch[PbsOptions]) -> bool:
+        """An array cannot shrink to fit, and can be released only as a whole."""
+        return batch.held or batch.options.shrinks_to_fit
+
+    def submit_command(self, batch: Batch[PbsOptions]) -> Command:
+        return Command(["qsub", *qsub.arguments(batch, self.tags.write(batch))])
+
+    def job_ids(self, answer: str, count: int) -> Sequence[str]:
+        found = jobs.JOB_ID.findall(answer)
+        if len(found) != 1 or ("[]" in found[0]) != (count > 1):
+            return []
+        return [found[0].replace("[]", f"[{index}]") for index in range(1, count + 1)]
+
+    async def submit(self, batch: Batch[PbsOptions]) -> Accepted | Refused | InDoubt:
+        if problem := self._server.loses_track(batch.options, self._ask.has_history):
+            return Refused(problem, taken=())
+        return await super().submit(batch)
+
+    async def list_pilots(self, *, everything: bool) -> Listing:
+        found = await self._ours(await self._ask.live_jobs())
+        return Listing([job.seen() for job in found if not job.finished])
+
+    async def read_configuration(self) -> None:
+        self._server = Server(await self._ask.server(), await self._ask.queues())
+        size = self._server.settings.get("max_array_size", "")
+        self.max_array_size = int(size) if size.isdecimal() else _DEFAULT_ARRAY_SIZE
+
+    async def _ours(self, records: Mapping[str, Mapping[str, str]]) -> Sequence[Job]:
+        found = jobs.ours(records, await self._ask.user(), self.tags.read)
+        return await asyncio.to_thread(list, found)
+
+    async def _arrays_of(self, pilots: Sequence[PilotRef]) -> Sequence[Job]:
+        """These pilots, and the others of their arrays."""
+        return await self._ours(await self._ask.jobs({jobs.whole_id(pilot.job_id) for pilot in pilots}))
+
+    async def _look_up(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Job]:
+        return match_pilots(pilots, {(job.job_id, job.batch): job for job in await self._arrays_of(pilots)})
+
+    def _mark(self, pilot: PilotRef | Job) -> str:
+        return self.work_dir.log(pilot.batch, marks.name(pilot.job_id))
+
+    async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
+        live = [job for job in (await self._look_up(pilots)).values() if not job.finished]
+        chosen = await self._withdraw([job for job in live if job.waits]) if spare_started else live
+        call = Command(["qdel", "-W", "force"] if force else ["qdel"])
+        await self._act_on_each(call, jobs.ranges(job.job_id for job in chosen))
+
+    async def _withdraw(self, waiting: Sequence[Job]) -> Sequence[Job]:
+        """Keep these pilots from ever starting. Those that were faster are left out."""
+        withdrawn: list[Job] = []
+        for some in chunks(waiting, _PATHS_AT_ONCE):
+            by_mark = {self._mark(job): job for job in some}
+            make, find = (
+                Command(["mkdir", "-p", *by_mark]),
+                Command(["find", *by_mark, "-prune", "-type", "d"]),
+            )
+            made, folders = await self.login.run(make), await self.login.run(find)
+            if folders.status:  # Some mark is neither a file nor a folder.
+                raise BackendError(self.login.explain(*((make, made) if made.status else (find, folders))))
+            withdrawn += [by_mark[line] for line in folders.stdout.splitlines() if line in by_mark]
+        return withdrawn
+
+    async def _act_on_each(self, call: Command, job_ids: Iterable[str]) -> None:
+        """One id to a command: OpenPBS's server can crash on a list with a waiting subjob or a gone job."""
+        deadline, errors = time.monotonic() + self.settings.timeout, []
+        for job_id in job_ids:
+            if time.monotonic() > deadline:
+                errors.append(f"{call.words[0]} did not reach all pilots within the timeout")
+                break
+            try:
+                await self.act(call, [job_id])
+            except BackendError as error:  # One dead node must not keep the other pilots in the queue.
+                errors.append(str(error))
+        if errors:
+            raise BackendError(errors[0])
+
+    async def release(self, pilots: Sequence[PilotRef]) -> None:
+        asked, chosen, problems = {(pilot.job_id, pilot.batch) for pilot in pilots}, {}, {}
+        held = [job for job in await self._arrays_of(pilots) if job.state in ("H", "S", "U")]
+        # The limits have admitted only the pilots that were asked for.
+        partly = {jobs.whole_id(j.job_id) for j in held if j.waits and (j.job_id, j.batch) not in asked}
+        for job in (job for job in held if (job.job_id, job.batch) in asked):
+            whole = jobs.whole_id(job.job_id)
+            if not job.waits or job.whole.get("Hold_Types") != "u":
+                problems[whole] = f"only an operator of PBS can release {job.job_id}"
+            elif whole in partly:
+                problems[whole] = f"PBS can release {whole} only as a whole, so name all of its held pilots"
+            else:
+                chosen[whole] = job
+        await self._act_on_each(Command(["qrls"]), chosen)
+        if problems:
+            raise BackendError(next(iter(problems.values())))
+
+    async def read_endings(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
+        known = await self._look_up(pilots)
+        gone = [pilot for pilot in pilots if pilot not in known or known[pilot].finished]
+        texts = await self.work_dir.tails([self._mark(pilot) for pilot in gone], marks.LONGEST)
+        endings = {}
+        for pilot in gone:
+            job, mark = known.get(pilot), texts.get(self._mark(pilot))
+            if ending := marks.ending(job.ending() if job else None, mark):
+                endings[pilot] = ending
+            elif job and mark is None and self._ask.has_history and job.state != "M":
+                endings[pilot] = Ending(Outcome.REMOVED)  # History has a record of each subjob that ran.
+        return endings
+
+    async def diagnose(self, batches: Sequence[Batch[PbsOptions]]) -> Sequence[Finding]:
+        await self.read_configuration()
+        note = "job_history_enable is off, so cpu times are unknown, and so is why PBS stopped a pilot"
+        findings = [
+            *await super().diagnose(batches),
+            Finding("history", fix=None if self._ask.has_history else note),
+            *self._server.findings(batches, await self._ask.user(), self._ask.has_history),
+        ]
+        return tuple(dict.fromkeys(findings))
