@@ -20,7 +20,6 @@ from broker.backends import (
     Outcome,
     PilotRef,
     Refused,
-    chunks,
     match_pilots,
 )
 from broker.backends.pbs import jobs, marks, qsub
@@ -30,7 +29,6 @@ from broker.backends.pbs.qsub import PbsOptions
 from broker.backends.pbs.queries import Queries
 
 _DEFAULT_ARRAY_SIZE = 10_000
-_PATHS_AT_ONCE = 200
 
 
 class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
@@ -55,8 +53,8 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
         return qsub.problems(batch, self.tags.write(batch))
 
     def one_by_one(self, batch: Batch[PbsOptions]) -> bool:
-        """An array cannot shrink to fit, and can be released only as a whole."""
-        return batch.held or batch.options.shrinks_to_fit
+        """An array can be released only as a whole, and cannot shrink to fit or go to another server."""
+        return batch.held or batch.options.shrinks_to_fit or bool(self._server.routes_away(batch.options))
 
     def submit_command(self, batch: Batch[PbsOptions]) -> Command:
         return Command(["qsub", *qsub.arguments(batch, self.tags.write(batch))])
@@ -97,24 +95,11 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
 
     async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
         live = [job for job in (await self._look_up(pilots)).values() if not job.finished]
-        chosen = await self._withdraw([job for job in live if job.waits]) if spare_started else live
+        if spare_started:
+            waiting = {self._mark(job): job for job in live if job.waits}
+            live = [waiting[mark] for mark in await marks.withdraw(self.login, list(waiting))]
         call = Command(["qdel", "-W", "force"] if force else ["qdel"])
-        await self._act_on_each(call, jobs.ranges(job.job_id for job in chosen))
-
-    async def _withdraw(self, waiting: Sequence[Job]) -> Sequence[Job]:
-        """Keep these pilots from ever starting. Those that were faster are left out."""
-        withdrawn: list[Job] = []
-        for some in chunks(waiting, _PATHS_AT_ONCE):
-            by_mark = {self._mark(job): job for job in some}
-            make, find = (
-                Command(["mkdir", "-p", *by_mark]),
-                Command(["find", *by_mark, "-prune", "-type", "d"]),
-            )
-            made, folders = await self.login.run(make), await self.login.run(find)
-            if folders.status:  # Some mark is neither a file nor a folder.
-                raise BackendError(self.login.explain(*((make, made) if made.status else (find, folders))))
-            withdrawn += [by_mark[line] for line in folders.stdout.splitlines() if line in by_mark]
-        return withdrawn
+        await self._act_on_each(call, jobs.ranges(job.job_id for job in live))
 
     async def _act_on_each(self, call: Command, job_ids: Iterable[str]) -> None:
         """One id to a command: OpenPBS's server can crash on a list with a waiting subjob or a gone job."""
@@ -149,15 +134,19 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
 
     async def read_endings(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
         known = await self._look_up(pilots)
-        gone = [pilot for pilot in pilots if pilot not in known or known[pilot].finished]
-        texts = await self.work_dir.tails([self._mark(pilot) for pilot in gone], marks.LONGEST)
+        gone = {self._mark(p): p for p in pilots if p not in known or known[p].finished}
+        withdrawn = set(await marks.folders(self.login, list(gone)))
+        texts = await self.work_dir.tails([mark for mark in gone if mark not in withdrawn], marks.LONGEST)
         endings = {}
-        for pilot in gone:
-            job, mark = known.get(pilot), texts.get(self._mark(pilot))
-            if ending := marks.ending(job.ending() if job else None, mark):
+        for mark, pilot in gone.items():
+            job = known.get(pilot)
+            if mark in withdrawn:  # Even if PBS started its script.
+                endings[pilot] = Ending(Outcome.REMOVED, by_operator=True)
+            elif ending := (job and job.ending()) or marks.ending(texts.get(mark, "")):
                 endings[pilot] = ending
-            elif job and mark is None and self._ask.has_history and job.state != "M":
-                endings[pilot] = Ending(Outcome.REMOVED)  # History has a record of each subjob that ran.
+            elif job and mark not in texts and self._ask.has_history and job.state != "M":
+                # History has a record of each subjob that ran.
+                endings[pilot] = Ending(Outcome.REMOVED, message=jobs.NEVER_RAN)
         return endings
 
     async def diagnose(self, batches: Sequence[Batch[PbsOptions]]) -> Sequence[Finding]:

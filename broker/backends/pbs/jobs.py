@@ -25,6 +25,7 @@ _EXIT_STATUSES = {
     **dict.fromkeys((-28, -29), Outcome.TIMED_OUT),  # cput, walltime
 }
 _BY_SIGNAL = 256
+NEVER_RAN = "it left the queue before it ran"
 # What a waiting subjob shows of its array's comment, which says nothing of the subjob.
 _NO_REASON = ("Job Array Began", "Subjob ")
 
@@ -100,7 +101,7 @@ class Job(NamedTuple):
             if record is not self.whole or self.state == "M":
                 return None
             outcome = Outcome.REMOVED if deleted else Outcome.FAILED
-            return Ending(outcome, ended=read_time(record.get("mtime")), message=comment)
+            return Ending(outcome, ended=read_time(record.get("mtime")), message=comment or NEVER_RAN)
         text = record.get("Exit_status", "")
         status = int(text) if re.fullmatch(r"-?\d+", text) else None
         outcome = self._outcome(status, deleted)

@@ -29,10 +29,12 @@ class Server(NamedTuple):
             visited += [each for each in dict.fromkeys(onward) if each not in visited]
         return [name for name in visited if "route_destinations" not in self.queues.get(name, {})]
 
+    def routes_away(self, options: PbsOptions) -> list[str]:
+        return [name for name in self.destinations(self.queue_of(options)) if "@" in name]
+
     def loses_track(self, options: PbsOptions, has_history: bool) -> str | None:
         """Without history, a server does not list the jobs that it has passed on."""
-        queue = self.queue_of(options)
-        away = [name for name in self.destinations(queue) if "@" in name]
+        queue, away = self.queue_of(options), self.routes_away(options)
         if away and not has_history:
             return f"queue {queue} routes to {away[0]}, and without job_history_enable PBS hides such jobs"
         return None
@@ -78,13 +80,13 @@ class Server(NamedTuple):
                 return f"it is not {key}"
         chunk, job = qsub.requested(batch)
         for key, text in (chunk | job).items():
-            # A job that shrinks to fit needs only one length between its two that the queue allows.
+            # Both lengths of a job that shrinks to fit must be within the limits of `walltime`.
             resource = re.sub("^m(in|ax)_(?=walltime)", "", key)
             most = record.get(name := f"resources_max.{resource}") or self.settings.get(name)
-            if key != "max_walltime" and _is_less(most, text):
+            if _is_less(most, text):
                 return f"{key}={text} is more than {name}, {most}"
             least = record.get(name := f"resources_min.{resource}")
-            if key != "min_walltime" and _is_less(text, least):
+            if _is_less(text, least):
                 return f"{key}={text} is less than {name}, {least}"
         return None
 

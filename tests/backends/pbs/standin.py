@@ -129,7 +129,7 @@ def qsub(pbs, arguments):
         for key, job in pbs.jobs.items()
     )
     most = "".join(limits.get("max_queued", ())).partition("[u:PBS_GENERIC=")[2].partition("]")[0]
-    too_long = seconds(resources.get("walltime", "0")) > seconds(
+    too_long = seconds(resources.get("walltime") or resources.get("max_walltime", "0")) > seconds(
         limits.get("resources_max.walltime", "9999:0:0")
     )
     is_array = "-J" in given

@@ -167,8 +167,10 @@ async def test_pilots_that_were_moved_to_another_server_count_until_it_reports_t
     assert len(calls()) == 1
 
 
-async def test_nothing_is_sent_along_a_route_on_which_it_would_be_hidden(driver, pbs):
+async def test_pilots_are_routed_to_another_server_singly_and_not_if_that_would_hide_them(driver, pbs):
     pbs.configure("away", route_destinations="workq@other")
+    pilots = await driver.submit(driver.batch(count=2, options=PbsOptions(queue="away")))
+    assert [pilot.job_id for pilot in pilots] == ["0.pbs.example.org", "1.pbs.example.org"]
     pbs.configure(job_history_enable="False")
     await driver.list()
     answer = await driver.backend.submit(driver.batch(options=PbsOptions(queue="away")))
@@ -262,7 +264,10 @@ async def test_without_history_a_pilots_own_mark_says_how_it_ended(driver, pbs, 
     await driver.backend.remove(pilots[2:], spare_started=False)
     [stopped] = await driver.endings(pilots[2:])
     assert (stopped.outcome, stopped.exit_code) == (Outcome.UNKNOWN, None)
-    assert await driver.backend.outcomes(pilots[:2]) == {pilots[0]: good, pilots[1]: bad}
+    withdrawn = await driver.submit(driver.unstarted(2))
+    await driver.backend.remove(withdrawn, spare_started=True)
+    *removed, first, second = await driver.endings(withdrawn + pilots[:2])
+    assert ([end.outcome for end in removed], first, second) == ([Outcome.REMOVED] * 2, good, bad)
 
 
 async def test_a_server_that_exports_the_environment_gets_no_secret_of_the_daemon(driver, pbs, monkeypatch):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from broker.backends import Batch, ClusterSettings, SiteLimit
-from broker.backends.pbs import PbsBackend, PbsOptions, qstat
+from broker.backends.pbs import PbsBackend, PbsOptions, marks, qstat
 from broker.backends.pbs.limits import Server
 from broker.config.tables import PilotSettings
 from tests.backends.contract import PLACE
@@ -119,6 +119,15 @@ def test_json_with_every_known_fault_is_read():
     assert qstat.records(text.removesuffix("}\n")) is None
 
 
+@pytest.mark.parametrize(
+    ("last_line", "outcome"),
+    [("ended 9 1", "failed"), ("ended 9 143", "unknown"), ("stopped 9 0", "unknown"), ("ended", None)],
+)
+def test_a_pilot_that_pbs_stopped_has_not_failed_whichever_process_got_the_signal_first(last_line, outcome):
+    ending = marks.ending(f"started 5 node7\n{last_line}\n")
+    assert (ending and ending.outcome) == outcome
+
+
 QUEUES = {
     "short": {"resources_max.walltime": "02:00:00"},
     "long": {"resources_min.walltime": "30:00:00", "resources_max.mem": "1tb"},
@@ -136,8 +145,8 @@ QUEUES = {
     ("options", "pilot", "problem"),
     [
         ({}, {}, "walltime=25:00:00 is more than resources_max.walltime, 02:00:00"),
-        ({"resources": {"min_walltime": "01:00:00"}}, {}, None),
-        ({"resources": {"min_walltime": "03:00:00"}}, {}, "min_walltime=03:00:00 is more than"),
+        ({"resources": {"min_walltime": "01:00:00"}}, {"walltime": "2h"}, None),
+        ({"resources": {"min_walltime": "01:00:00"}}, {}, "max_walltime=25:00:00 is more than"),
         ({"queue": "long"}, {}, "is less than resources_min.walltime"),
         ({"queue": "long"}, {"walltime": "30h", "memory": "100GB"}, None),
         ({"queue": "short"}, {"walltime": "1h", "memory": "100GB"}, "resources_max.mem, 64gb"),
