@@ -28,6 +28,7 @@ COMMUNICATION_ERROR = re.compile(
 )
 
 _LONGEST_NAME = 230
+_NOWHERE = "localhost:/dev/null"  # With no host, the node tries for minutes to scp to the submitting one.
 _OTHER_OPTIONS = ("-p", "-v", "-m", "-M", "-W")  # The rest would change what the broker relies on.
 
 _Word = Annotated[str, Field(pattern=r"^[^\x00-\x20-][^\x00-\x20]*$")]
@@ -85,7 +86,7 @@ def arguments(batch: Batch[PbsOptions], name: str) -> list[str]:
         *("-f", "-N", name),  # Without -f, qsub leaves a process behind that makes later submissions.
         # Whether to replace a pilot is the broker's decision, but PBS takes only arrays that it may rerun.
         *(["-J", f"1-{batch.count}", "-r", "y"] if batch.count > 1 else ["-r", "n"]),
-        *("-o", "/dev/null", "-e", "/dev/null", "-m", "n"),
+        *("-o", _NOWHERE, "-e", _NOWHERE, "-m", "n"),
         *(["-h"] if batch.held else []),
         *(word for option, value in named.items() if value for word in (option, value)),
         *(word for key, value in job.items() for word in ("-l", f"{key}={value}")),

@@ -26,8 +26,8 @@ class Queries:
     async def user(self) -> str:
         if not self._user:
             name = (await self._login.output(Command(["id", "-un"]))).strip().rpartition("\n")[2]
-            if not re.fullmatch(r"\w\S*", name):
-                raise BackendError(f"id -un gave {name[:100]!r}, which is no account's name")
+            if not re.fullmatch(r"\w[^\s@,]*", name):  # qselect would split it, and find no job.
+                raise BackendError(f"id -un gave {name[:100]!r}, which PBS does not take as a user's name")
             self._user = name
         return self._user
 

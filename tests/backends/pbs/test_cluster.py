@@ -125,6 +125,7 @@ async def test_what_other_jobs_of_the_account_do_to_the_json_harms_no_listing(dr
     [
         ("qselect", "echo 'qselect: cannot connect to server pbs (errno=0)' >&2"),
         ("qselect", "exit 255"),
+        ("id", "echo pilot@example.org"),
         ("qstat", "real -B >/dev/null; echo 'qstat: End of File' >&2; real \"$@\""),
         ("qstat", 'real "$@" | head -n 30'),
         ("qstat", "real -f -F json -t -E 99.pbs"),
@@ -137,7 +138,7 @@ async def test_a_listing_that_may_be_incomplete_is_an_error(driver, pbs, name, s
     await driver.submit(driver.unstarted(2))
     wrap(pbs.bin, name, script)
     with pytest.raises(BackendError, match=name):
-        await driver.list()
+        await Driver(driver.site, driver.backend.broker_name, driver.state_dir).list()
 
 
 async def test_a_server_that_is_down_refuses_and_is_no_empty_queue(driver, pbs):

@@ -43,7 +43,8 @@ def batch(options=None, count=1, place=PLACE, **pilot):
     ],
 )
 def test_the_shape_and_the_options_become_arguments(sent, expected):
-    words = " ".join(BACKEND.render(sent)["command"]).replace(" -o /dev/null -e /dev/null -m n", "")
+    always = " -o localhost:/dev/null -e localhost:/dev/null -m n"
+    words = " ".join(BACKEND.render(sent)["command"]).replace(always, "")
     assert words == f"qsub -f -N b..north..ce1..astro....{sent.id} {expected}"
     assert not BACKEND.problems(sent)
 
