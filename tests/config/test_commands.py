@@ -79,7 +79,7 @@ def test_render_names_the_nearest_entry_or_sub_entry(command, write, arguments, 
     assert f'did you mean "{meant}"?' in result.stderr
 
 
-@pytest.mark.parametrize("kind", ["slurm", "htcondor", "lsf", "kubernetes"])
+@pytest.mark.parametrize("kind", ["slurm", "htcondor", "lsf", "pbs", "kubernetes"])
 def test_init_writes_a_file_that_is_valid_also_with_its_comments_taken_up(command, tmp_path, kind):
     path = tmp_path / "new" / "broker.toml"
     assert command("init", kind, "--config", path).exit_code == 0
