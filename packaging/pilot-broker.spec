@@ -10,7 +10,7 @@
 Name: pilot-broker
 Version: @VERSION@
 Release: @RELEASE@
-Summary: Pilot factory for HTCondor, Slurm, LSF and PBS
+Summary: Pilot factory for HTCondor, Slurm, LSF, PBS and Kubernetes
 License: Apache-2.0
 # The bundled libraries are for no other package.
 AutoReqProv: no
