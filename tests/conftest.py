@@ -24,6 +24,7 @@ GRID_IS_DOWN = "the grid tests were skipped; to run them, as root: testbed/grid 
 SLOW = (
     "tests/advice/",
     "tests/backends/lsf/",
+    "tests/backends/pbs/test_c",
     "tests/bench/",
     "tests/demand/test_pool_over_time.py",
     "tests/engine/test_simulate.py",
