@@ -35,6 +35,12 @@ class Call:
     job_ids: set[str] = field(default_factory=set)
     ended: float | None = None  # Monotonic. By then the call has returned, or its process is dead.
     deposed: bool = False  # A former leader recorded it, and may yet wake up and make it.
+    answered: float = inf  # Monotonic. When the first listing since its end came back.
+
+    def settles(self, settle: float) -> float:
+        """A frozen server takes up a request when it thaws, so doubt lasts from its next answer."""
+        assert self.ended is not None
+        return (self.answered if self.without_id and settle else self.ended) + settle
 
 
 class Tracker:
@@ -233,7 +239,8 @@ class Tracker:
         ended = [(pilot, endings.get(pilot.ref)) for pilot in self._missing]
         self._missing = []
         for call in self._ended_before(began):
-            settled = call.ended is not None and began >= call.ended + settle
+            call.answered = min(call.answered, ledger.clock.monotonic())
+            settled = began >= call.settles(settle)
             for pilot in list(call.unlisted.values()):
                 if settled or pilot.ref in endings:
                     del call.unlisted[pilot.id]
@@ -248,8 +255,8 @@ class Tracker:
 
     def next_settlement(self, settle: float) -> float | None:
         """When a listing would next clear up pilots in doubt; monotonic."""
-        ends = [call.ended for call in self._calls.values() if call.without_id and call.ended is not None]
-        return min(ends) + settle if ends else None
+        in_doubt = [call for call in self._calls.values() if call.without_id and call.ended is not None]
+        return min((call.settles(settle) for call in in_doubt), default=None)
 
     def forget(self, pilot: Pilot, why: str) -> None:
         """End a pilot that no listing can settle: its back end is gone, or a former leader is silent."""

@@ -435,6 +435,33 @@ async def test_finished_jobs_are_not_deleted_while_their_endings_cannot_be_store
     assert deletions == [["completed"]]
 
 
+@simulated
+async def test_a_request_that_a_frozen_server_takes_up_when_it_thaws_passes_no_limit(rig):
+    thawed, sent = asyncio.Event(), []
+
+    class Frozen(ModelBackend):
+        async def list(self, *, everything):
+            if sent and not thawed.is_set():
+                raise BackendError("timed out")
+            return await super().list(everything=everything)
+
+        async def submit(self, batch):
+            sent.append(batch)
+            return await super().submit(batch) if thawed.is_set() else InDoubt("timed out")
+
+    rig.backend_type = Frozen
+    await rig.start(entry(text="limits.max_total = 3\nbackoff.first = '1s'"))
+    await rig.ask(3)
+    await rig.wait(600)
+    thawed.set()
+    rig.engine.list_soon()
+    await rig.wait(4.5)
+    rig.engine.list_soon()
+    await ModelBackend.submit(rig.engine.runners["one"].backend, sent[0])
+    await rig.wait(60)
+    assert (len(rig.jobs()), [row.outcome for row in rig.rows()]) == (3, [None] * 3)
+
+
 def answering(rig, queues):
     """Each back end's listings name its queue in `queues`."""
 
