@@ -227,7 +227,7 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
     async def delete_finished(self, spared: Container[str]) -> None:
         """For a queue that keeps finished jobs until they are deleted. It follows each listing.
 
-        The endings of those in the last listing have been stored, except in the `spared` batches.
+        The endings of those in the last listing have been stored, except for the job ids in `spared`.
         """
         return
 

@@ -157,8 +157,10 @@ class Planner:
         return entries
 
     async def _put_in_force(self, snapshot: Snapshot, made: Plan) -> None:
-        size = 0
-        for state in snapshot.entries:
+        # A site may have room for only the first batch, so no entry may always come first.
+        size, entries = 0, list(snapshot.entries)
+        self._rng.shuffle(entries)
+        for state in entries:
             name, new = state.name, made[state.name]
             self._shared_quotas.record(snapshot.quotas, name, self.plans.get(name, _NO_PLAN), new)
             _log_changes(self.decisions.pop(name, ()), new.decisions, self._shadow)

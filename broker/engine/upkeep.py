@@ -97,7 +97,7 @@ class UpkeepRunner:
         if releases:
             await self.release(self._live(releases), "the fault may have passed")
         if not ledger.journal.error:  # Else the queue's record of an ending may be the only one.
-            await self._backend.delete_finished(ledger.tracker(name).unsettled_batches())
+            await self._backend.delete_finished(ledger.tracker(name).by_job)
         if finished := list(ledger.finished_batches[name]):
             await self._backend.clean_up(finished)
             ledger.cleaned_up(name, len(finished))

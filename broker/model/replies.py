@@ -19,6 +19,7 @@ class Refused:
     # Only from a site that takes pilots one by one: the job ids of those that it took, if any.
     # A smaller batch would fare no better there, so none is tried.
     taken: Sequence[str] | None = None
+    full: bool = False  # For lack of room, so that `Listing.more_room` ends the wait.
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,4 +40,6 @@ class Listing:
     gone: Sequence[str] | None = None
     # In place of `Backend.queue`, where the settings alone do not say which queue answers.
     queue: str | None = None
-    more_room: bool = False  # The site's limits have eased since the last listing.
+    more_room: bool = False  # The site's limits have eased since the last listing, or a later refusal.
+    # Jobs that have ended, where the queue keeps them. They may be all that shows of a batch in doubt.
+    finished: Sequence[Seen] = ()

@@ -57,6 +57,7 @@ class SiteHealth:
             for key, value in saved.notes.get("health", {}).items()
         }
         self._avoided: dict[Place, float] = {}  # A pool's back ends that refused, and until when.
+        self._other_refusals: set[Place] = set()  # Last refused, but not for lack of room.
         self._proofs: list[tuple[float, int, Pilot]] = []  # Running pilots, by when they count as sound.
         for pilot in saved.pilots:
             if pilot.on_node and self[health_key(pilot.place)].until is not None:
@@ -92,7 +93,8 @@ class SiteHealth:
     def avoided(self, now: float) -> dict[Place, float]:
         return {place: until for place, until in self._avoided.items() if until > now}
 
-    def refused(self, place: Place, reason: str, now: float) -> None:
+    def refused(self, place: Place, reason: str, now: float, *, full: bool = False) -> None:
+        (self._other_refusals.discard if full else self._other_refusals.add)(place._replace(request=""))
         # In a pool the fault may be one back end's, so the others are tried before the sub-entry is blamed.
         if (sub_entry := self._config.sub_entry(place)) and len(sub_entry.backends) > 1:
             again = self._avoided.get(place._replace(request=""), 0) > now
@@ -113,12 +115,14 @@ class SiteHealth:
             self._update(place, backoff.reopened(health))
 
     def more_room(self, backend: str, now: float) -> None:
-        """The back end's site may now take what it has refused."""
-        self._avoided = {place: until for place, until in self._avoided.items() if place.backend != backend}
-        self._marks.mark(scopes.backend(backend))
+        """The back end's site may now take what it has refused for lack of room."""
+        for place in self._avoided.keys() - self._other_refusals:
+            if place.backend == backend:
+                del self._avoided[place]
+                self._marks.mark(scopes.entry_client(place.entry, place.client))
         for key, health in self.backed_off():
-            place = Place(backend, *key)
-            if (sub_entry := self._config.sub_entry(place)) and backend in sub_entry.backends:
+            sub_entry = self._config.sub_entry(place := Place(backend, *key))
+            if sub_entry and backend in sub_entry.backends and place not in self._other_refusals:
                 self._update(place, backoff.retried_early(health, now))
 
     def started(self, pilot: Pilot, now: float) -> None:

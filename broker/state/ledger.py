@@ -89,7 +89,7 @@ class Ledger:
     def _restore(self, saved: Saved) -> None:
         now, monotonic = self.clock.time(), self.clock.monotonic()
         for name, queue in saved.notes.get("listed", {}).items():
-            self.tracker(name).queue = queue
+            self.tracker(name).queue = self.tracker(name).claimed = queue
         for batch in sorted(saved.batches.values(), key=lambda batch: batch.landed or 0):
             if batch.landed is None:
                 self.rates.begin(batch.id, batch.place, batch.count)
@@ -276,14 +276,16 @@ class Ledger:
             self._drop(pilot)
             self.journal.changes.cancelled.add(pilot.id)
 
-    def refused(self, place: Place, count: int, reason: str, *, retry_smaller: bool) -> None:
+    def refused(
+        self, place: Place, count: int, reason: str, *, retry_smaller: bool, full: bool = False
+    ) -> None:
         self.event_counts[place.entry, "refused"] += count
         if retry_smaller:
             log.info("batch refused; trying fewer", **health_key(place)._asdict(), count=count, reason=reason)
             self.batch_sizes.cut(place, count, reason)
         else:
             self.batch_sizes.let_grow(place)
-            self.health.refused(place, f"it refused pilots: {reason}", self.clock.time())
+            self.health.refused(place, f"it refused pilots: {reason}", self.clock.time(), full=full)
 
     def settle_batch(self, batch: BatchRecord, *, lost: bool) -> None:
         """Record that no more pilots of the batch will reach the queue."""

@@ -73,7 +73,7 @@ class Tracker:
 
     def set_queue(self, queue: str | None) -> None:
         if queue != self.queue:
-            self.queue = queue
+            self.queue = self.claimed = queue
             self._ledger.journal.note("listed", self.name, queue)
             self._ledger.marks.mark_everything()  # Scopes that include an unknown queue are closed.
 
@@ -164,10 +164,6 @@ class Tracker:
                 self._set_job_id(pilot, job_id)
                 self._ledger.accept(pilot)
 
-    def unsettled_batches(self) -> set[str]:
-        """Those with a pilot that no listing has shown, and that has not been given up."""
-        return set(self._calls)
-
     def recognizes(self, listing: Listing) -> bool:
         known = ((seen, self.by_job.get(seen.job_id)) for seen in listing.pilots)
         return any(pilot and pilot.batch == seen.batch for seen, pilot in known)
@@ -190,12 +186,22 @@ class Tracker:
                 self._set_job_id(pilot, seen.job_id)
                 self._observe(pilot, seen, now)
             log.info("adopted pilots by their tags", backend=self.name, count=len(adopted))
+        for seen in listing.finished if self._calls else ():
+            self._identify(seen)
         gone = (
             by_job.keys() - {seen.job_id for seen in listing.pilots} if listing.gone is None else listing.gone
         )
         for job_id in sorted(gone):
             if job_id in by_job and by_job[job_id].listed:
                 self._missing.append(by_job.pop(job_id))
+
+    def _identify(self, finished: Seen) -> None:
+        """Give the job's id to a pilot in doubt, so that its record is looked up."""
+        call = self._calls.get(finished.batch)
+        # After a restart, an id that the call does not know may be that of a pilot that has been recorded.
+        if call and len(call.job_ids) + len(call.without_id) == call.batch.count:
+            self._accept(call, [finished.job_id])
+            call.job_ids.add(finished.job_id)
 
     def _observe(self, pilot: Pilot, seen: Seen, now: float) -> None:
         if not pilot.listed and (call := self._calls.get(pilot.batch)):

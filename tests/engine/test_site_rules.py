@@ -1,6 +1,7 @@
 """Sites that refuse, remove and hold pilots by rules of their own."""
 
 import asyncio
+from collections import Counter
 from dataclasses import replace
 from decimal import Decimal
 
@@ -388,10 +389,12 @@ def one_by_one(rig, site):
 
         async def submit(self, batch):
             sizes.append(batch.count)
+            if batch.place.entry == "misspelt":
+                return Refused("unknown field", ())
             taken = await super().submit(
                 replace(batch, count=min(batch.count, site["room"] - len(rig.jobs())))
             )
-            return taken if len(taken.job_ids) == batch.count else Refused("quota", taken.job_ids)
+            return taken if len(taken.job_ids) == batch.count else Refused("quota", taken.job_ids, full=True)
 
     rig.backend_type = OneByOne
     return sizes
@@ -409,6 +412,64 @@ async def test_only_the_part_that_a_site_took_counts_and_more_room_ends_the_wait
     site |= {"room": 30, "eased": True}
     await rig.wait(15)
     assert len(rig.jobs()) == 20  # The rate and the budget have exactly that much room.
+
+
+@simulated
+async def test_more_room_does_not_repeat_a_batch_that_was_refused_for_another_reason(rig):
+    sizes = one_by_one(rig, site := {"room": 12})
+    await rig.start("[entries.misspelt]\nbackoff.first = '30m'")
+    await rig.ask(5, "misspelt")
+    for _ in range(20):
+        site["eased"] = True
+        await rig.wait(10)
+    assert sizes == [5]
+
+
+@simulated
+async def test_entries_that_share_a_full_quota_each_get_some_of_the_room_that_comes_free(rig):
+    one_by_one(rig, site := {"room": 6})
+    await rig.start("".join(f"[entries.{name}]\nbackoff.first = '30m'\n" for name in "abc"))
+    for name in "abc":
+        await rig.ask(50, name)
+    for _ in range(60):
+        rig.world.end(rig.jobs()[0], Outcome.COMPLETED)
+        site["eased"] = True
+        await rig.wait(10)
+    sent = Counter(row.entry for row in rig.rows())
+    assert (sent.total(), min(sent[name] for name in "abc") >= 10) == (66, True)
+
+
+def losing_the_answer(rig, arrivals):
+    """So many pilots of the batch arrive, and finish at once. The queue keeps those that are returned."""
+    kept = {}
+
+    class Keeping(ModelBackend):
+        async def list(self, *, everything):
+            return replace(await super().list(everything=True), finished=[*kept.values()])
+
+        async def submit(self, batch):
+            await super().submit(replace(batch, count=arrivals))
+            for job in rig.jobs():
+                kept[job.seen.job_id] = job.seen
+                rig.world.end(job, Outcome.FAILED)
+            return InDoubt("timed out")
+
+    rig.backend_type = Keeping
+    return kept
+
+
+@pytest.mark.parametrize("restart", [False, True])
+@simulated
+async def test_a_pilot_in_doubt_that_finished_before_any_listing_has_its_outcome_once(rig, restart):
+    kept = losing_the_answer(rig, arrivals=2)
+    await rig.start(entry(text="limits.max_per_hour = 3"))
+    await rig.ask(3)
+    assert rig.counts().in_doubt == 1
+    if restart:
+        await rig.restart()
+    await rig.wait(60)
+    ends = {row.job_id or None: row.outcome for row in rig.rows()}
+    assert ends == dict.fromkeys(kept, "failed") | {None: "unknown"}
 
 
 @simulated
@@ -494,3 +555,13 @@ async def test_of_two_back_ends_that_turn_out_to_list_one_queue_the_second_stand
     queues["two"] = "b"
     await rig.wait(15)
     assert rig.engine.runners["two"].error is None
+
+
+@simulated
+async def test_after_a_restart_a_queue_stays_with_the_back_end_that_has_its_pilots(rig):
+    answering(rig, {"one": "a", "two": "a"})
+    await rig.start(SECOND_BACKEND + entry())
+    await rig.wait(15)
+    rig.world.queues["one"].down = True  # So the other is listed first.
+    await rig.restart()
+    assert 'the same queue as the back end "one"' in rig.engine.runners["two"].error
