@@ -22,6 +22,7 @@ Json = dict[str, Any]
 CALLS_AT_ONCE = 8
 _PAGE = 500
 _BUSY_PAUSE = 1  # Seconds before a call that got 429 is made again. The server has not acted on it.
+_BUSY_TRIES = 8
 
 
 class ApiError(BackendError):
@@ -73,7 +74,7 @@ class Api:
     ) -> AsyncIterator["ClientResponse"]:
         client = self._client or await self.log_in()
         kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
-        while True:
+        for tries_left in reversed(range(_BUSY_TRIES)):
             response = await client.call_api(
                 path if path.startswith("/") else f"{self.namespace_path}/{path}",
                 method,
@@ -87,7 +88,7 @@ class Api:
                 if response.ok:
                     yield response
                     return
-                if response.status != 429:
+                if response.status != 429 or not tries_left:
                     raise ApiError(response.status, await _message(response))
             await asyncio.sleep(_BUSY_PAUSE)
 

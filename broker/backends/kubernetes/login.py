@@ -1,15 +1,18 @@
 """Makes a client of the API server from the one login that the configuration names."""
 
 import asyncio
+import json
 import logging
+import os
 import ssl
+from base64 import b64encode
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from broker.backends import BackendError
 from broker.backends.kubernetes.settings import KubernetesSettings
-from broker.process.command import with_timeout
+from broker.process.command import run
 
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import ApiClient, Configuration
@@ -24,6 +27,8 @@ async def log_in(settings: KubernetesSettings) -> "ApiClient":
 
     configuration = client.Configuration(host="")
     configuration.trust_env = False  # Or it would take a password from ~/.netrc.
+    # From 3.13, Python rejects an authority that has no key identifier, as in older clusters.
+    configuration.disable_strict_ssl_verification = True
     try:
         if settings.kubeconfig:
             await _load(settings.kubeconfig, configuration, settings.timeout)
@@ -54,12 +59,32 @@ async def _load(path: Path, configuration: "Configuration", timeout: float) -> N
     for user in (each.get("user") or {} for each in document.get("users") or () if each["name"] == name):
         if unsupported := user.keys() & {"auth-provider", "as"}:
             raise BackendError(f"{min(unsupported)} is not supported: use a token, a certificate or exec")
-        if plugin := user.get("exec"):
-            program = str(path.parent / plugin["command"]) if "/" in plugin["command"] else plugin["command"]
-            plugin["command"], *plugin["args"] = with_timeout([program, *(plugin.get("args") or ())], timeout)
+        if plugin := user.pop("exec", None):
+            user.update(await _ask_plugin(plugin, path.parent, timeout))
     await loader.load_and_set(configuration)
     if not configuration.host:
         raise BackendError("its cluster names no server")
+
+
+async def _ask_plugin(plugin: dict[str, Any], folder: Path, timeout: float) -> dict[str, str]:
+    """Its answer as a kubeconfig's keys. The library would let it prompt, and outlive the daemon."""
+    program = str(folder / plugin["command"]) if "/" in plugin["command"] else plugin["command"]
+    request = {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": False}}
+    environment = os.environ | {each["name"]: each["value"] for each in plugin.get("env") or ()}
+    environment["KUBERNETES_EXEC_INFO"] = json.dumps(request)
+    result = await run([program, *(plugin.get("args") or ())], timeout=timeout, environment=environment)
+    if result.status:
+        raise BackendError(f"{program} ended with status {result.status}: {result.stderr.strip()}")
+    try:
+        given = json.loads(result.stdout)["status"]
+        if given.get("token"):
+            return {"token": given["token"]}
+        return {
+            f"client-{part.lower()}-data": b64encode(given[f"client{part}Data"].encode()).decode()
+            for part in ("Certificate", "Key")
+        }
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise BackendError(f"{program} printed no ExecCredential with a token or a certificate") from None
 
 
 def _read(path: Path) -> Any:

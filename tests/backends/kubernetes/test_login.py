@@ -1,15 +1,21 @@
 """Where the credentials come from, on a real API server, and what a bad kubeconfig says."""
 
+import asyncio
 import json
+import ssl
 import tempfile
 from base64 import b64encode
+from pathlib import Path
 
 import pytest
 import yaml
+from aiohttp import web
+from aiohttp.test_utils import TestServer
 from kubernetes_asyncio.config import incluster_config
 
 from broker.backends import BackendError
-from broker.backends.kubernetes import KubernetesBackend, KubernetesSettings
+from broker.backends.kubernetes import KubernetesBackend, KubernetesSettings, api
+from tests.waiting import eventually_async
 
 
 @pytest.fixture
@@ -111,6 +117,7 @@ KEY = b64encode(b"s3cret").decode()
         ("{token: s3cret}", "{token: s3cret, as: other}", "as is not supported"),
         ("{token: s3cret}", "{tokenFile: absent}", "absent: No such file"),
         ("{token: s3cret}", "{exec: {apiVersion: v1, command: absent}}", "absent"),
+        ("{token: s3cret}", "{exec: {apiVersion: v1, command: echo, args: [s3cret]}}", "no ExecCredential"),
         (
             "{token: s3cret}",
             f"{{client-certificate-data: {KEY}, client-key-data: {KEY}}}",
@@ -127,3 +134,66 @@ async def test_a_bad_kubeconfig_names_the_cause_and_leaks_no_secret(
         await backend_with(kubeconfig=scratch / "kubeconfig").list(everything=True)
     assert "s3cret" not in f"{raised.value}{caplog.text}"
     assert list(tmp_path.iterdir()) == []
+
+
+def with_plugin(scratch, script):
+    plugin = {"apiVersion": "v1", "command": "sh", "args": ["-c", script]}
+    (scratch / "kubeconfig").write_text(KUBECONFIG.replace("{token: s3cret}", json.dumps({"exec": plugin})))
+    return scratch / "kubeconfig"
+
+
+async def test_a_plug_in_ends_with_the_call_that_waits_for_it(backend_with, scratch):
+    backend = backend_with(kubeconfig=with_plugin(scratch, f"echo $$ >{scratch}/pid; exec sleep 600"))
+    listing = asyncio.create_task(backend.list(everything=True))
+
+    async def started():
+        return (scratch / "pid").exists() and (scratch / "pid").read_text().strip()
+
+    pid = await eventually_async(started)
+    listing.cancel()
+    await asyncio.wait([listing])
+    assert not Path("/proc", pid).exists()
+
+
+async def test_a_plug_in_may_give_a_certificate_and_the_authority_needs_no_key_identifier(
+    backend_with, scratch, control_plane, monkeypatch
+):
+    loaded = []
+
+    class AsInNewerPythons(ssl.SSLContext):
+        def load_cert_chain(self, certfile, keyfile):
+            super().load_cert_chain(certfile, keyfile)
+            self.verify_flags |= ssl.VERIFY_X509_STRICT
+            loaded.append(self)
+
+    monkeypatch.setattr(
+        ssl, "create_default_context", lambda cafile: AsInNewerPythons(ssl.PROTOCOL_TLS_CLIENT)
+    )
+    key = (control_plane.folder / "key").read_text()
+    status = {"clientCertificateData": control_plane.admin.authority, "clientKeyData": key}
+    (scratch / "answer").write_text(json.dumps({"status": status}))
+    with pytest.raises(BackendError, match="Connection refused"):
+        await backend_with(kubeconfig=with_plugin(scratch, f"cat {scratch}/answer")).list(everything=True)
+    [context] = loaded
+    assert (context.verify_flags & ssl.VERIFY_X509_STRICT, context.verify_mode) == (0, ssl.CERT_REQUIRED)
+
+
+async def test_a_server_that_stays_too_busy_is_asked_a_few_times_and_quoted(
+    backend_with, scratch, monkeypatch
+):
+    asked = []
+
+    async def busy(request):
+        asked.append(request.path)
+        return web.json_response({"message": "Too many requests"}, status=429)
+
+    monkeypatch.setattr(api, "_BUSY_PAUSE", 0)
+    app = web.Application()
+    app.router.add_get("/{path:.*}", busy)
+    async with TestServer(app, host="127.0.0.1") as server:
+        (scratch / "kubeconfig").write_text(
+            KUBECONFIG.replace("https://127.0.0.1:9", str(server.make_url("")))
+        )
+        with pytest.raises(BackendError, match="Too many requests"):
+            await backend_with(kubeconfig=scratch / "kubeconfig").list(everything=True)
+    assert len(asked) == 8
