@@ -33,6 +33,7 @@ from broker.backends.kubernetes.settings import KubernetesOptions, KubernetesSet
 from broker.backends.kubernetes.tags import Tags, batch_of, secret_name
 
 _LOGIN_SECONDS = 300  # After so long, a listing reads the credentials again.
+_LOG_WAIT = 300  # For so long after its end, a pod whose log cannot be read is kept.
 _DELETION_TRIES = 3  # The scheduler's notes on a pod that still waits also change its version.
 
 
@@ -59,7 +60,7 @@ class KubernetesBackend(Backend[KubernetesSettings, KubernetesOptions]):
         self._history = History(self._api, self._tags)
         self._logs = PodLogs(self._api, self.log_dir)
         self._logged_in = -inf
-        self._quotas: Sequence[quotas.Quota] | None = None
+        self._quotas: set[quotas.Quota] | None = None  # At the last listing, and at each refusal since.
         self._finished: Sequence[Pod] = ()  # In the last listing.
 
     @property
@@ -120,19 +121,27 @@ class KubernetesBackend(Backend[KubernetesSettings, KubernetesOptions]):
             version = page["metadata"]["resourceVersion"]
         if not pods:  # A namespace that does not exist is listed as empty too.
             await self._api.call("GET", self._api.namespace_path)
-        before, self._quotas = self._quotas, await quotas.read_quotas(self._api)
+        now = await quotas.read_quotas(self._api)
+        before, self._quotas = self._quotas, set(now)
         self._history.listed(pods, version)
         self._finished = [pod for pod in pods if pod.finished]
         return Listing(
             [pod.seen for pod in pods if not pod.finished],
             queue=f"{self.settings.namespace} at {self._api.server}",
-            more_room=before is None or quotas.have_eased(before, self._quotas),
+            more_room=before is None or quotas.have_eased(before, now),
+            finished=[pod.seen for pod in self._finished],
         )
 
     async def submit(self, batch: Batch[KubernetesOptions]) -> Accepted | Refused | InDoubt:
         if problems := self.problems(batch):
             return Refused("; ".join(problems), taken=())
-        return await submission.submit(self._api, self._tags, self._history, batch)
+        answer = await submission.submit(self._api, self._tags, self._history, batch)
+        if isinstance(answer, Refused) and answer.full:  # What fills and frees between two listings is room.
+            with suppress(BackendError):
+                async with self._api.deadline():
+                    full = await quotas.read_quotas(self._api)
+                self._quotas = {*(self._quotas or ()), *full}
+        return answer
 
     async def _look_up(self, pilot: PilotRef) -> Pod | None:
         if batch_of(pilot.job_id) != pilot.batch:
@@ -186,8 +195,9 @@ class KubernetesBackend(Backend[KubernetesSettings, KubernetesOptions]):
         return await self._history.endings(pilots)
 
     async def logs(self, pilot: PilotRef) -> Logs:
-        own = batch_of(pilot.job_id) == pilot.batch
-        return Logs(await self._logs.read(pilot.batch, pilot.job_id) if own else "")
+        if batch_of(pilot.job_id) != pilot.batch:
+            return Logs()
+        return Logs(await self._logs.read(pilot.batch, pilot.job_id, self._history.node(pilot.job_id)))
 
     async def outputs(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, str]:
         found = {}
@@ -203,10 +213,11 @@ class KubernetesBackend(Backend[KubernetesSettings, KubernetesOptions]):
 
     async def delete_finished(self, spared: Container[str]) -> None:
         async def delete(pod: Pod) -> None:
-            await self._logs.keep(pod)
-            await self._delete(pod)
+            ended = (pod.ending and pod.ending.ended) or 0
+            if await self._logs.keep(pod) or time.time() > ended + _LOG_WAIT:
+                await self._delete(pod)
 
-        pods = [pod for pod in self._finished if not pod.deleted and pod.seen.batch not in spared]
+        pods = [pod for pod in self._finished if not pod.deleted and pod.name not in spared]
         async with self._api.deadline():
             await for_each(pods, delete)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from broker.backends import BackendError, Batch, Finding, Place, SiteLimit
 from broker.backends.kubernetes import manifests
 from broker.backends.kubernetes.api import Api, ApiError, Json, for_each
-from broker.backends.kubernetes.quotas import Quota, read_quotas
+from broker.backends.kubernetes.quotas import OVER_QUOTA, Quota, read_quotas
 from broker.backends.kubernetes.settings import KubernetesOptions
 from broker.backends.kubernetes.submission import refusal
 from broker.backends.kubernetes.tags import Tags
@@ -55,7 +55,7 @@ async def _try(api: Api, tags: Tags, batch: Batch[KubernetesOptions]) -> tuple[F
     try:
         return Finding(subject), await api.call("POST", "pods", pod, dryRun="All", fieldValidation="Strict")
     except ApiError as error:
-        if "exceeded quota" in str(error):  # The last test that a pod has to pass.
+        if OVER_QUOTA in str(error):  # The last test that a pod has to pass.
             return Finding(subject, fix=f"there is no room for it now: {refusal(error)}"), pod
         return Finding(subject, refusal(error), "change the pilot's shape or its kubernetes table"), None
 

@@ -47,6 +47,9 @@ class History:
     def created(self, pod: Pod) -> None:
         self._last.setdefault(pod.name, _Sighting(self._listing, pod))
 
+    def node(self, name: str) -> str:
+        return self._last[name].pod.seen.node if name in self._last else ""
+
     async def endings(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending]:
         known = [
             p for p in pilots if p.job_id in self._last and self._last[p.job_id].pod.seen.batch == p.batch
@@ -59,7 +62,13 @@ class History:
 
     async def _replay(self, names: set[str]) -> None:
         """The server remembers some minutes of changes, and a watch from the past goes through them."""
-        since = min(self._last[name].listing for name in names)
+        while names:
+            since = min(self._last[name].listing for name in names)
+            await self._watch(since, names)
+            names = {name for name in names if self._last[name].listing != since}
+
+    async def _watch(self, since: _Listing, names: set[str]) -> None:
+        """Takes from `names` the pods whose end it finds."""
         query = {"watch": "true", "resourceVersion": since.version, "labelSelector": self._tags.selector}
         async with self._api.open("GET", "pods", **query) as response:
             async for line in response.content:

@@ -1,12 +1,13 @@
 """The namespace's resource quotas."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import NamedTuple
 
 from broker.backends.kubernetes.api import Api, ApiError, Json
 
+OVER_QUOTA = "exceeded quota"  # In the server's refusal.
 _UNITS = {
     **{unit: Decimal(1000) ** power for power, unit in enumerate(["n", "u", "m", "", *"kMGTPE"], -3)},
     **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
@@ -49,7 +50,7 @@ async def read_quotas(api: Api) -> Sequence[Quota]:
     ]
 
 
-def have_eased(before: Sequence[Quota], now: Sequence[Quota]) -> bool:
+def have_eased(before: Iterable[Quota], now: Sequence[Quota]) -> bool:
     successors = {each[:2]: each for each in now}
     return any(
         (new := successors.get(old[:2])) is None

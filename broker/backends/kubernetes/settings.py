@@ -31,7 +31,7 @@ class KubernetesSettings(BackendSettings):
 
 class Toleration(Table):
     key: str | None = None
-    operator: Literal["Equal", "Exists"] | None = None
+    operator: Literal["Equal", "Exists", "Lt", "Gt"] | None = None
     value: str | None = None
     effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
     tolerationSeconds: int | None = None  # Spelled as in a pod.

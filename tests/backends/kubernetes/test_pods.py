@@ -1,13 +1,17 @@
 """What is particular to pods, on a real API server. The node is a stand-in."""
 
+import asyncio
+import shutil
 import subprocess
 import time
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from broker.backends import BackendError, InDoubt, Outcome, PilotRef, Refused, Renewal, SiteLimit, State
-from broker.backends.kubernetes import api, manifests
+from broker.backends.kubernetes import api, logs, manifests
 from broker.backends.kubernetes.tags import Tags
 from broker.config.tables import Credentials
 from tests.backends.contract import PLACE, Driver
@@ -100,7 +104,7 @@ async def test_a_pod_has_the_shape_and_the_template_and_no_privileges(driver, cl
 
 async def test_a_misspelt_key_in_a_template_is_refused_and_leaves_nothing(driver, cluster):
     answer = await driver.backend.submit(driver.batch(options=options(template={"spec": {"volums": []}})))
-    assert (answer.taken, 'unknown field "spec.volums"' in answer.reason) == ([], True)
+    assert (answer.taken, answer.full, 'unknown field "spec.volums"' in answer.reason) == ([], False, True)
     assert names(cluster) == names(cluster, "secrets") == []
 
 
@@ -108,13 +112,34 @@ async def test_a_quota_is_filled_and_named_and_the_next_listing_tells_when_it_is
     cluster.set_quota(pods=12)
     await driver.list()
     answer = await driver.backend.submit(driver.unstarted(20))
-    assert isinstance(answer, Refused)
+    assert (isinstance(answer, Refused), answer.full) == (True, True)
     assert answer.reason.startswith("exceeded quota: quota, requested: pods=1")
     assert (len(answer.taken), sorted(answer.taken)) == (12, names(cluster))
     assert not (await driver.backend.list(everything=False)).more_room
     cluster.set_quota(pods=13)
     assert (await driver.backend.list(everything=False)).more_room
     assert not (await driver.backend.list(everything=False)).more_room
+
+
+async def test_room_that_was_filled_and_freed_between_two_listings_is_more_room(driver, cluster):
+    cluster.set_quota(pods=2)
+    await driver.list()
+    answer = await driver.backend.submit(driver.unstarted(3))
+    cluster.api("DELETE", f"pods/{answer.taken[0]}")
+    eventually(lambda: cluster.api("GET", "resourcequotas/quota")["status"]["used"] == {"pods": "1"})
+    assert (await driver.backend.list(everything=False)).more_room
+
+
+async def test_a_pod_that_loses_the_race_to_update_a_quota_is_sent_again(driver, monkeypatch):
+    call, conflicts = api.Api.call, [api.ApiError(409, "the object has been modified")] * 2
+
+    async def raced(self, method, path, body=None, **query):
+        if (method, path) == ("POST", "pods") and conflicts:
+            raise conflicts.pop()
+        return await call(self, method, path, body, **query)
+
+    monkeypatch.setattr(api.Api, "call", raced)
+    assert len(await driver.submit(driver.unstarted(3))) == len(await driver.list()) == 3
 
 
 async def test_a_403_for_a_pod_that_exists_is_no_refusal(driver, cluster, broker_name):
@@ -125,14 +150,15 @@ async def test_a_403_for_a_pod_that_exists_is_no_refusal(driver, cluster, broker
     assert [pilot.job_id for pilot in await driver.submit(batch)] == names(cluster)
 
 
-async def test_a_lost_answer_leaves_the_batch_in_doubt_and_its_secret_in_place(driver, cluster, monkeypatch):
+@pytest.mark.parametrize(("lost", "pods"), [("secrets", 0), ("pods", 1)])
+async def test_a_lost_answer_leaves_the_batch_in_doubt(driver, cluster, monkeypatch, lost, pods):
     def lose(method, path, _):
-        if (method, path) == ("POST", "pods"):
+        if (method, path) == ("POST", lost):
             raise ConnectionResetError("reset")
 
     after_each_call(monkeypatch, lose)
     assert isinstance(await driver.backend.submit(driver.unstarted(3)), InDoubt)
-    assert len(await driver.list()) == len(names(cluster, "secrets")) == 1
+    assert (len(await driver.list()), len(names(cluster, "secrets"))) == (pods, 1)
 
 
 async def test_a_pod_that_the_cluster_strips_of_its_tags_is_taken_back(driver, cluster, monkeypatch):
@@ -218,9 +244,58 @@ async def test_evictions_memory_kills_and_deletions_get_their_true_outcomes(driv
     endings = await driver.endings(pilots)
     outcomes = [Outcome.PREEMPTED, Outcome.PREEMPTED, Outcome.OUT_OF_MEMORY, Outcome.REMOVED]
     assert [ending.outcome for ending in endings] == outcomes
-    assert endings[0].message.startswith("Evicted: The node was low on resource: memory")
+    assert "The node was low on resource: memory" in endings[0].message
     assert endings[1].message.startswith("EvictionByEvictionAPI")
     assert all(ending.started <= ending.ended and ending.node for ending in endings)
+    assert (await driver.backend.logs(pilots[0])).stdout == ""  # Its node answers with an excuse.
+
+
+async def test_a_deletion_that_the_server_has_forgotten_does_not_hide_a_later_one(
+    driver, cluster, monkeypatch
+):
+    old, new = await driver.submit(driver.unstarted(2))
+    await driver.list()
+    for pilot in (old, new):
+        cluster.api("DELETE", f"pods/{pilot.job_id}")
+        await driver.list()
+    opened, asked = api.Api.open, []
+
+    async def expired():
+        yield b'{"type": "ERROR", "object": {"kind": "Status", "reason": "Expired", "code": 410}}'
+
+    def forgetful(self, *args, **query):
+        asked.append(query["resourceVersion"])
+        if asked[-1] == asked[0]:
+            return nullcontext(SimpleNamespace(content=expired()))
+        return opened(self, *args, **query)
+
+    monkeypatch.setattr(api.Api, "open", forgetful)
+    assert list(await driver.backend.outcomes([old, new])) == [new]
+
+
+async def test_a_silent_node_is_waited_for_once_and_keeps_its_pods_for_a_while(driver, cluster, monkeypatch):
+    pilots = await driver.submit(driver.batch("echo done", count=2))
+    await driver.endings(pilots)
+    opened, asked = api.Api.open, []
+
+    @asynccontextmanager
+    async def silent(self, method, path, *args, **query):
+        if path.endswith("/log"):
+            asked.append(path)
+            await asyncio.Event().wait()
+        async with opened(self, method, path, *args, **query) as response:
+            yield response
+
+    monkeypatch.setattr(api.Api, "open", silent)
+    monkeypatch.setattr(logs, "_NODE_TIMEOUT", 0.01)
+    monkeypatch.setattr(logs, "_NODE_PAUSE", 3600)
+    assert await driver.backend.outputs(pilots[:1]) == {}
+    await driver.backend.delete_finished(())
+    assert (len(asked), len(names(cluster))) == (1, 2)
+    monkeypatch.setattr("broker.backends.kubernetes.backend._LOG_WAIT", 0)
+    await driver.backend.delete_finished(())
+    eventually(lambda: names(cluster) == [])
+    assert "does not answer" in (await driver.backend.logs(pilots[1])).stdout
 
 
 async def test_a_pod_that_finished_before_another_deleted_it_has_completed(driver, cluster):
@@ -230,12 +305,11 @@ async def test_a_pod_that_finished_before_another_deleted_it_has_completed(drive
     assert [ending.outcome for ending in await driver.endings([pilot])] == [Outcome.COMPLETED]
 
 
-async def test_the_wall_time_ends_a_pod_and_is_a_failure_if_it_never_started(driver):
+async def test_the_wall_time_ends_a_pod_and_is_a_failure_if_it_never_started(driver, cluster):
+    [pilot] = await running(driver, shaped(driver.batch(LEAVES_AT_ONCE), walltime=600.0))
+    cluster.api("PATCH", f"pods/{pilot.job_id}", {"spec": {"activeDeadlineSeconds": 1}})
     late = shaped(driver.batch(options=options(image="registry.example/missing:1")), walltime=1.0)
-    pilots = await driver.submit(shaped(driver.batch(LEAVES_AT_ONCE), walltime=10.0)) + await driver.submit(
-        late
-    )
-    ran, never = await driver.endings(pilots)
+    ran, never = await driver.endings([pilot, *await driver.submit(late)])
     assert (ran.outcome, never.outcome, never.started) == (Outcome.TIMED_OUT, Outcome.FAILED, None)
 
 
@@ -272,7 +346,8 @@ async def test_a_finished_pod_is_deleted_with_its_output_kept_while_its_sibling_
     failed, sibling = await driver.submit(driver.batch(script, count=2))
     [ending] = await driver.endings([failed])
     assert ending.message == "no space left"
-    await driver.backend.delete_finished({failed.batch})
+    assert [seen.job_id for seen in (await driver.backend.list(everything=True)).finished] == [failed.job_id]
+    await driver.backend.delete_finished({failed.job_id})
     assert len(names(cluster)) == 2
     await driver.backend.delete_finished(())
     eventually(lambda: names(cluster) == [sibling.job_id])
@@ -338,11 +413,22 @@ async def test_a_check_names_the_room_in_each_quota_and_a_pod_that_would_be_refu
     assert names(cluster) == []
 
 
-def test_the_role_file_applies_as_the_manual_says(cluster, control_plane, scratch, program):
-    (scratch / "admin").write_text(control_plane.admin.kubeconfig())
-    kubectl = [program("kubectl", SEARCHED), "--kubeconfig", scratch / "admin", "--cache-dir", scratch]
-    kubectl += ["--namespace", cluster.namespace]
-    subprocess.run([*kubectl, "apply", "--filename", ROOT / "deploy" / "kubernetes.yaml"], check=True)
-    account = f"--as=system:serviceaccount:{cluster.namespace}:pilot-broker"
-    eventually(lambda: subprocess.run([*kubectl, account, "get", "pods"]).returncode == 0)
-    assert subprocess.run([*kubectl, account, "get", "secrets"]).returncode == 1
+async def test_the_manuals_commands_make_a_login_that_works(drive, cluster, control_plane, scratch, program):
+    namespace, folder = f"{cluster.namespace}-manual", scratch / "manual"
+    folder.mkdir()
+    shutil.copy(ROOT / "deploy" / "kubernetes.yaml", folder)
+    (folder / "admin").write_text(control_plane.admin.kubeconfig())
+    commands = (ROOT / "docs" / "kubernetes.md").read_text().split("```sh\n")[1].partition("```")[0]
+    # This control plane has no controller that fills in the token.
+    fill = """kubectl patch --namespace pilots secret/pilot-broker --patch \
+        "stringData: {token: $(kubectl create token --namespace pilots pilot-broker)}"\n"""
+    script = commands.replace("kubectl wait", f"{fill}kubectl wait").replace(" pilots", f" {namespace}")
+    program("kubectl", SEARCHED)
+    environment = {"PATH": SEARCHED, "HOME": folder, "KUBECONFIG": folder / "admin"}
+    subprocess.run(["sh", "-ec", script], cwd=folder, env=environment, check=True)
+    driver = drive(namespace=namespace, kubeconfig=folder / "kubeconfig")
+
+    async def has_all_rights():
+        assert [each.problem for each in await driver.backend.diagnose([])] == [None] * 2
+
+    await eventually_async(has_all_rights)
