@@ -233,8 +233,9 @@ class Runner:
 
         if isinstance(result, Refused):
             whole, taken = result.taken is None, len(result.taken or ())
-            smaller = whole and count > 1
-            ledger.refused(place, count - taken, result.reason, retry_smaller=smaller, full=result.full)
+            if not (result.out_of_time and taken):
+                smaller = whole and count > 1
+                ledger.refused(place, count - taken, result.reason, retry_smaller=smaller, full=result.full)
             if not (count := taken):
                 return result.reason
             pilots = [pilot for pilot in pilots if pilot.job_id]

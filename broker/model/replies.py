@@ -20,6 +20,7 @@ class Refused:
     # A smaller batch would fare no better there, so none is tried.
     taken: Sequence[str] | None = None
     full: bool = False  # For lack of room, so that `Listing.more_room` ends the wait.
+    out_of_time: bool = False  # The site refused nothing: the rest was not tried, and goes in the next batch.
 
 
 @dataclass(frozen=True, slots=True)

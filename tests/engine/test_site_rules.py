@@ -439,6 +439,24 @@ async def test_entries_that_share_a_full_quota_each_get_some_of_the_room_that_co
     assert (sent.total(), min(sent[name] for name in "abc") >= 10) == (66, True)
 
 
+@pytest.mark.parametrize(("in_time", "sizes"), [(2, [5, 3, 1]), (0, [5])])
+@simulated
+async def test_what_a_call_had_no_time_for_is_sent_next_unless_it_achieved_nothing(rig, in_time, sizes):
+    asked = []
+
+    class Slow(ModelBackend):
+        async def submit(self, batch):
+            asked.append(batch.count)
+            taken = await super().submit(replace(batch, count=min(batch.count, in_time)))
+            return taken if batch.count <= in_time else Refused("slow", taken.job_ids, out_of_time=True)
+
+    rig.backend_type = Slow
+    await rig.start(entry(text="backoff.first = '30m'"))
+    await rig.ask(5)
+    await rig.wait(60)
+    assert asked == sizes
+
+
 def losing_the_answer(rig, arrivals):
     """So many pilots of the batch arrive, and finish at once. The queue keeps those that are returned."""
     kept = {}
