@@ -179,6 +179,7 @@ def api_server(etcd_port, port):
         --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --secure-port={port}
         --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24
         --tls-cert-file=certificate --tls-private-key-file=key --token-auth-file=tokens
+        --client-ca-file=certificate
         --authorization-mode=RBAC --service-account-issuer=https://127.0.0.1
         --service-account-key-file=certificate --service-account-signing-key-file=key
         --kubelet-certificate-authority=certificate --kubelet-preferred-address-types=InternalIP

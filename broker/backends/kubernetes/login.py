@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import os
 import ssl
 from base64 import b64encode
 from importlib import import_module
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from broker.backends import BackendError
 from broker.backends.kubernetes.settings import KubernetesSettings
 from broker.process.command import run
+from broker.process.environment import LOGIN_FILES, inherited
 
 if TYPE_CHECKING:
     from kubernetes_asyncio.client import ApiClient, Configuration
@@ -70,7 +70,7 @@ async def _ask_plugin(plugin: dict[str, Any], folder: Path, timeout: float) -> d
     """Its answer as a kubeconfig's keys. The library would let it prompt, and outlive the daemon."""
     program = str(folder / plugin["command"]) if "/" in plugin["command"] else plugin["command"]
     request = {"apiVersion": plugin["apiVersion"], "kind": "ExecCredential", "spec": {"interactive": False}}
-    environment = os.environ | {each["name"]: each["value"] for each in plugin.get("env") or ()}
+    environment = inherited(*LOGIN_FILES) | {each["name"]: each["value"] for each in plugin.get("env") or ()}
     environment["KUBERNETES_EXEC_INFO"] = json.dumps(request)
     result = await run([program, *(plugin.get("args") or ())], timeout=timeout, environment=environment)
     if result.status:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import ssl
+import subprocess
 import tempfile
 from base64 import b64encode
 from pathlib import Path
@@ -48,6 +49,33 @@ async def test_a_token_file_beside_the_kubeconfig_is_read_again_once_it_is_refus
         await backend.list(everything=True)
     (scratch / "token").write_text(f"{cluster.token}\r\n")
     assert (await backend.list(everything=True)).pilots == []
+
+
+@pytest.mark.parametrize("from_plugin", [False, True])
+async def test_a_client_certificate_logs_in_and_its_key_is_left_nowhere(
+    cluster, control_plane, backend_with, scratch, tmp_path, monkeypatch, from_plugin
+):
+    request = f"""
+        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout Key -out Certificate
+        -subj /CN=system:serviceaccount:{cluster.namespace}:broker -addext extendedKeyUsage=clientAuth
+        -CA {control_plane.folder}/certificate -CAkey {control_plane.folder}/key
+    """
+    subprocess.run(request.split(), cwd=scratch, check=True, capture_output=True)
+    parts = {name: (scratch / name).read_text() for name in ("Certificate", "Key")}
+    if from_plugin:
+        answer = {"status": {f"client{name}Data": text for name, text in parts.items()}}
+        (scratch / "answer").write_text(json.dumps(answer))
+        script = f'test -z "$PGPASSWORD" && cat {scratch}/answer'
+        rewrite(cluster, {"exec": {"apiVersion": "v1", "command": "sh", "args": ["-c", script]}})
+    else:
+        rewrite(
+            cluster, {f"client-{n.lower()}-data": b64encode(t.encode()).decode() for n, t in parts.items()}
+        )
+    monkeypatch.setenv("PGPASSWORD", "hunter2")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    backend = backend_with(cluster.namespace, kubeconfig=cluster.kubeconfig)
+    assert (await backend.list(everything=True)).pilots == []
+    assert list(tmp_path.iterdir()) == []
 
 
 async def test_a_plug_in_is_asked_once_and_again_when_its_token_has_expired(cluster, backend_with, scratch):
