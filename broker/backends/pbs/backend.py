@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
@@ -29,6 +28,7 @@ from broker.backends.pbs.qsub import PbsOptions
 from broker.backends.pbs.queries import Queries
 
 _DEFAULT_ARRAY_SIZE = 10_000
+_SOME_FAILED = 123  # The exit status of xargs, if it has run every command.
 
 
 class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
@@ -90,30 +90,45 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
     async def _look_up(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Job]:
         return match_pilots(pilots, {(job.job_id, job.batch): job for job in await self._arrays_of(pilots)})
 
-    def _mark(self, pilot: PilotRef | Job) -> str:
-        return self.work_dir.log(pilot.batch, marks.name(pilot.job_id))
+    def _mark(self, pilot: PilotRef, kind: str) -> str:
+        return self.work_dir.log(pilot.batch, marks.name(pilot.job_id, kind))
+
+    async def _run_marks(self, pilots: Iterable[PilotRef]) -> dict[PilotRef, str]:
+        """Of those whose script has started."""
+        by_path = {self._mark(pilot, "run"): pilot for pilot in pilots}
+        texts = await self.work_dir.tails(list(by_path), marks.LONGEST)
+        return {by_path[path]: text for path, text in texts.items()}
 
     async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
-        live = [job for job in (await self._look_up(pilots)).values() if not job.finished]
         if spare_started:
-            waiting = {self._mark(job): job for job in live if job.waits}
-            live = [waiting[mark] for mark in await marks.withdraw(self.login, list(waiting))]
-        call = Command(["qdel", "-W", "force"] if force else ["qdel"])
-        await self._act_on_each(call, jobs.ranges(job.job_id for job in live))
+            waiting = list(await self._waiting(pilots))
+            await marks.make_folders(self.login, [self._mark(pilot, "stop") for pilot in waiting])
+            chosen = await self._waiting(waiting)  # One that still waits now can never run.
+        else:
+            chosen = {pilot: job for pilot, job in (await self._look_up(pilots)).items() if not job.finished}
+        words = ["qdel", "-W", "force"] if force else ["qdel"]
+        await self._act_on_each(words, list(jobs.ranges(job.job_id for job in chosen.values())))
 
-    async def _act_on_each(self, call: Command, job_ids: Iterable[str]) -> None:
-        """One id to a command: OpenPBS's server can crash on a list with a waiting subjob or a gone job."""
-        deadline, errors = time.monotonic() + self.settings.timeout, []
-        for job_id in job_ids:
-            if time.monotonic() > deadline:
-                errors.append(f"{call.words[0]} did not reach all pilots within the timeout")
-                break
-            try:
-                await self.act(call, [job_id])
-            except BackendError as error:  # One dead node must not keep the other pilots in the queue.
-                errors.append(str(error))
-        if errors:
-            raise BackendError(errors[0])
+    async def _waiting(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Job]:
+        """A job that has moved keeps its state while it runs, so only its mark shows that."""
+        found = await self._look_up(pilots)
+        waiting = {p: job for p, job in found.items() if job.waits and (job.state != "M" or p.at_site)}
+        started = await self._run_marks(pilot for pilot, job in waiting.items() if job.state == "M")
+        return {pilot: job for pilot, job in waiting.items() if pilot not in started}
+
+    async def _act_on_each(self, words: Sequence[str], job_ids: Sequence[str]) -> None:
+        """One id to a command, since a list can crash OpenPBS's server. xargs saves a login for each."""
+        if not job_ids:
+            return
+        call = Command(words, wrapper=["xargs", "-n", "1"])
+        result = await self.login.run(call, "\n".join(job_ids).encode())
+        errors = re.findall(rf"{words[0]}: .{{,600}}", result.stderr)
+        if serious := [error for error in errors if not self.HARMLESS.search(error)]:
+            raise BackendError(serious[0])
+        if result.timed_out:
+            raise BackendError(f"{words[0]} did not get through {len(job_ids)} job ids within the timeout")
+        if result.status and not (errors and result.status == _SOME_FAILED):
+            raise BackendError(self.login.explain(call, result))
 
     async def release(self, pilots: Sequence[PilotRef]) -> None:
         asked, chosen, problems = {(pilot.job_id, pilot.batch) for pilot in pilots}, {}, {}
@@ -128,30 +143,31 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
                 problems[whole] = f"PBS can release {whole} only as a whole, so name all of its held pilots"
             else:
                 chosen[whole] = job
-        await self._act_on_each(Command(["qrls"]), chosen)
+        await self._act_on_each(["qrls"], list(chosen))
         if problems:
             raise BackendError(next(iter(problems.values())))
 
     async def read_endings(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
         known = await self._look_up(pilots)
-        gone = {self._mark(p): p for p in pilots if p not in known or known[p].finished}
-        withdrawn = set(await marks.folders(self.login, list(gone)))
-        texts = await self.work_dir.tails([mark for mark in gone if mark not in withdrawn], marks.LONGEST)
+        gone = [pilot for pilot in pilots if pilot not in known or known[pilot].finished]
+        texts = await self._run_marks(gone)
+        stops = {pilot: self._mark(pilot, "stop") for pilot in gone if pilot not in texts}
+        stopped = await marks.find_folders(self.login, list(stops.values()))
         endings = {}
-        for mark, pilot in gone.items():
+        for pilot in gone:
             job = known.get(pilot)
-            if mark in withdrawn:  # Even if PBS started its script.
+            if stops.get(pilot) in stopped:  # Even if PBS started its script.
                 endings[pilot] = Ending(Outcome.REMOVED, by_operator=True)
-            elif ending := (job and job.ending()) or marks.ending(texts.get(mark, "")):
+            elif ending := (job and job.ending()) or marks.ending(texts.get(pilot, "")):
                 endings[pilot] = ending
-            elif job and mark not in texts and self._ask.has_history and job.state != "M":
+            elif job and pilot not in texts and self._ask.has_history and job.state != "M":
                 # History has a record of each subjob that ran.
                 endings[pilot] = Ending(Outcome.REMOVED, message=jobs.NEVER_RAN)
         return endings
 
     async def diagnose(self, batches: Sequence[Batch[PbsOptions]]) -> Sequence[Finding]:
         await self.read_configuration()
-        note = "job_history_enable is off, so cpu times are unknown, and so is why PBS stopped a pilot"
+        note = "job_history_enable is off, so cpu times are unknown, and pilots that PBS moves are lost"
         findings = [
             *await super().diagnose(batches),
             Finding("history", fix=None if self._ask.has_history else note),

@@ -1,69 +1,75 @@
-"""The mark that each pilot's script leaves beside its output, as `ID.run`.
+"""The two marks beside a pilot's output.
 
-qdel takes no condition, and a scheduler in mid-cycle starts even a job that has just been held. So the mark
-decides who was first. The script makes it a file before it starts the pilot; the broker makes it a folder
-before it deletes the job; and neither can replace the other's.
+`ID.stop` is a folder that the broker makes before it deletes a waiting pilot. A script that finds it starts
+no pilot. That makes qdel safe: it takes no condition, and a scheduler in mid-cycle starts even a held job.
 
-The file also says how the pilot ended, for servers that keep no history.
+`ID.run` is a file in which the script notes its start and its end, for servers that keep no history.
 """
 
 import re
 import signal
 from collections.abc import Sequence
 
-from broker.backends import BackendError, Command, Ending, Login, Outcome, chunks
+from broker.backends import Command, Ending, Login, Outcome, chunks
 
 PREAMBLE = (
     "PILOT_JOB_ID=$PBS_JOBID",
     """log=$batch/logs/$(echo "$PBS_JOBID" | tr '[' _ | tr -d ']')""",
-    'echo "started $(date +%s) $(uname -n)" >"$log.run" || { [ -d "$log.run" ]; exit; }',
-    'exec >>"$log.out" 2>>"$log.err"',
+    '[ ! -d "$log.stop" ] || exit 0',
+    'echo "started $(date +%s) $(uname -n)" >"$log.run"',
+    'exec 9>&2 >>"$log.out" 2>>"$log.err"',
 )
-# PBS signals every process of a job, so the script need not pass the signal on.
 RUN = (
+    # Before PBS stops a job that is over a limit, it names the limit in the job's spooled standard error.
+    r"limit() { [ -f /dev/fd/9 ] && sed -n 's/.*PBS: job killed: \(.\{1,100\}\).*/\1/p' /dev/fd/9; }",
+    'note() { echo "$1 $(date +%s) $status $(limit | tail -n 1)" >>"$log.run" || true; }',
     "status=0 how=ended",
+    # PBS signals every process of a job. The shell acts on that only once the pilot has ended, which may be
+    # too late, so a second one notes it at once.
+    "(trap : TERM; sleep 99999999 || note stopped) 2>/dev/null &",
     "trap how=stopped TERM",
-    '"$@" || status=$?',
-    'echo "$how $(date +%s) $status" >>"$log.run" || true',
+    '"$@" 9>&- || status=$?',
+    "exec 2>/dev/null",
+    "note $how",
+    "kill -9 $! || true",
     'exit "$status"',
 )
-LONGEST = 400
+LONGEST = 600
 
 _AT_ONCE = 200
-_MARK = re.compile(r"started (\d{1,12}) (\S*)\n(ended|stopped) (\d{1,12}) (\d{1,3})\n")
+_RUN = re.compile(r"started (\d{1,12}) (\S*)\n(?:.*\n)?(ended|stopped) (\d{1,12}) (\d{1,3}) (.*)\n")
+_LIMITS = {
+    **dict.fromkeys(("walltime", "cput"), Outcome.TIMED_OUT),
+    **dict.fromkeys(("mem", "vmem"), Outcome.OUT_OF_MEMORY),
+}
+_DELETED = "it was deleted or preempted; without job_history_enable, PBS does not say by whom"
 
 
-def name(job_id: str) -> str:
-    return job_id.replace("[", "_").replace("]", "") + ".run"
+def name(job_id: str, kind: str) -> str:
+    return f"{job_id.replace('[', '_').replace(']', '')}.{kind}"
 
 
-async def withdraw(login: Login, paths: Sequence[str]) -> list[str]:
-    """Keep these marks' pilots from ever starting. Those that were faster are left out."""
-    withdrawn = []
+async def make_folders(login: Login, paths: Sequence[str]) -> None:
     for some in chunks(paths, _AT_ONCE):
-        call = Command(["mkdir", "-p", *some])
-        made = await login.run(call)  # It fails for each pilot that was faster.
-        try:
-            withdrawn += await folders(login, some, all_exist=True)
-        except BackendError as error:
-            raise BackendError(login.explain(call, made) if made.status else str(error)) from None
-    return withdrawn
+        await login.output(Command(["mkdir", "-p", *some]))
 
 
-async def folders(login: Login, paths: Sequence[str], *, all_exist: bool = False) -> list[str]:
+async def find_folders(login: Login, paths: Sequence[str]) -> set[str]:
     found = set()
     for some in chunks(paths, _AT_ONCE):
         call = Command(["find", *some, "-prune", "-type", "d"])
-        found |= set((await login.output(call, ok=(0,) if all_exist else (0, 1))).splitlines())
-    return [path for path in paths if path in found]
+        found |= set((await login.output(call, ok=(0, 1))).splitlines())
+    return found
 
 
 def ending(text: str) -> Ending | None:
-    """None if the script did not get to write its last line."""
-    if not (match := _MARK.fullmatch(text)):
+    """From `ID.run`. None if the script did not get to note its end."""
+    if not (match := _RUN.fullmatch(text)):
         return None
-    started, node, ended, status = int(match[1]), match[2], int(match[4]), int(match[5])
+    started, node, ended, status, limit = int(match[1]), match[2], int(match[4]), int(match[5]), match[6]
+    if limit:
+        outcome = _LIMITS.get(limit.partition(" ")[0], Outcome.FAILED)
+        return Ending(outcome, started, ended, message=limit, node=node)
     if match[3] == "stopped" or status == 128 + signal.SIGTERM:  # The pilot may get the signal first.
-        message = "PBS stopped it, and has no record that says why"
-        return Ending(Outcome.UNKNOWN, started, ended, message=message, node=node)
+        return Ending(Outcome.REMOVED, started, ended, message=_DELETED, node=node)
     return Ending(Outcome.FAILED if status else Outcome.COMPLETED, started, ended, status, node=node)

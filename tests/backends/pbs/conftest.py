@@ -16,7 +16,8 @@ class StandIns:
 
     def __init__(self, folder):
         self.bin = folder
-        folder.mkdir()
+        (folder / "spool").mkdir(parents=True)
+        (folder / "spool").chmod(0o777)
         (folder / "state").write_bytes(marshal.dumps(standin.FRESH))
         (folder / "state").chmod(0o666)
         shutil.copy(standin.__file__, folder)

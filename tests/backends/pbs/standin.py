@@ -76,13 +76,14 @@ class Server:
             os.setsid()
             for number in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), number)
+            os.dup2(os.open(spool(key), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
             os.close(self.file.fileno())
             environment = job["_environment"] | {"PBS_JOBID": key, "PATH": "/usr/bin:/bin"}
             status = os.spawnve(os.P_WAIT, "/bin/sh", ["sh", "-c", job["_script"]], environment)
             with Server() as pbs:
-                if pbs.jobs.get(key, {}).get("job_state") == "R":
+                if pbs.jobs.get(key, {}).get("_pid") == os.getpid() and pbs.jobs[key]["job_state"] == "R":
                     pbs.finish(key, "93" if status else "92", Exit_status=str(status % 256))
-            os._exit(0)
+            os.killpg(0, 9)  # PBS ends what a job leaves behind.
 
     def finish(self, key, substate, **more):
         job, array = self.jobs[key], self.jobs[whole(key)]
@@ -98,6 +99,10 @@ class Server:
             array["job_state"] = "F"
             for each in [] if self.history else [whole(key), *family]:
                 del self.jobs[each]
+
+
+def spool(key):
+    return f"{STATE.rpartition('/')[0]}/spool/{key}.ER"
 
 
 def whole(key):

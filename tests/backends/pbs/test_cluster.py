@@ -1,5 +1,8 @@
 """What is particular to PBS, on the stand-ins."""
 
+import os
+import signal
+import subprocess
 import time
 from dataclasses import replace
 
@@ -64,12 +67,38 @@ async def test_a_pilot_that_starts_between_the_look_and_the_removal_is_spared(dr
 async def test_a_pilot_whose_removal_was_cut_short_never_runs_and_counts_as_removed(driver, pbs, scratch):
     [pilot] = await driver.submit(replace(driver.batch(f"touch {scratch}/ran"), options=driver.site.waiting))
     wrap(pbs.bin, "qdel", "exit 255")
-    with pytest.raises(BackendError):
+    with pytest.raises(BackendError, match="status 255"):
         await driver.backend.remove([pilot], spare_started=True)
     pbs.run("qrun", pilot.job_id)
     [ending] = await driver.endings([pilot])
     assert (ending.outcome, ending.started) == (Outcome.REMOVED, None)
     assert not (scratch / "ran").exists()
+
+
+async def test_a_pilot_that_pbs_has_requeued_waits_and_is_removed_like_any_other(driver, pbs, scratch):
+    batch = replace(driver.batch(f"touch {scratch}/ran; exec sleep 600", 2), options=driver.site.waiting)
+    requeued, other = await driver.submit(batch)
+    pbs.run("qrun", requeued.job_id)
+    eventually((scratch / "ran").exists)
+    with pbs.server() as server:
+        os.killpg(server.jobs[requeued.job_id]["_pid"], signal.SIGKILL)
+        server.jobs[requeued.job_id] = {"job_state": "Q"}
+    await driver.backend.remove([requeued], spare_started=True)
+    assert list(await driver.list()) == [other.job_id]
+
+
+async def test_a_moved_pilot_is_removed_only_if_that_was_meant_and_it_has_not_started(driver, pbs, scratch):
+    [waiting] = await driver.submit(driver.unstarted(1))
+    [started] = await driver.submit(driver.batch(f"touch {scratch}/ran; exec sleep 600"))
+    eventually((scratch / "ran").exists)
+    for pilot in (waiting, started):
+        pbs.change(pilot.job_id, job_state="M", substate="94")
+    await driver.backend.remove([waiting, started], spare_started=True)
+    assert list(await driver.list()) == [waiting.job_id, started.job_id]
+    await driver.backend.remove([replace(p, at_site=True) for p in (waiting, started)], spare_started=True)
+    assert list(await driver.list()) == [started.job_id]
+    pbs.change(started.job_id, job_state="R")
+    await driver.close()
 
 
 async def test_nothing_is_removed_where_no_mark_can_be_made(driver, pbs):
@@ -88,6 +117,19 @@ async def test_qdel_gets_one_job_or_range_at_a_time_and_one_failure_stops_no_oth
         await driver.backend.remove(pilots[:3] + pilots[4:5] + pilots[6:], spare_started=False, force=True)
     assert calls() == [f"-W force {each}.pbs.example.org" for each in ("1", "0[1-3]", "0[5]")]
     assert list(await driver.list()) == [pilots[index].job_id for index in (3, 5, 6)]
+
+
+async def test_a_job_that_went_just_before_its_qdel_is_no_error_and_hides_none(driver, pbs):
+    pilots = [pilot for _ in range(4) for pilot in await driver.submit(driver.unstarted(1))]
+    wrap(
+        pbs.bin,
+        "qdel",
+        'case $1 in 3.*) echo "qdel: Unauthorized Request" >&2; exit 159;; esac; real $1; real $1',
+    )
+    await driver.backend.remove(pilots[:2], spare_started=True)
+    with pytest.raises(BackendError, match="Unauthorized"):
+        await driver.backend.remove(pilots[2:], spare_started=True)
+    assert list(await driver.list()) == [pilots[3].job_id]
 
 
 async def test_another_accounts_job_with_our_tags_is_never_listed_or_touched(driver, pbs):
@@ -264,11 +306,31 @@ async def test_without_history_a_pilots_own_mark_says_how_it_ended(driver, pbs, 
     eventually((scratch / "ran").exists)
     await driver.backend.remove(pilots[2:], spare_started=False)
     [stopped] = await driver.endings(pilots[2:])
-    assert (stopped.outcome, stopped.exit_code) == (Outcome.UNKNOWN, None)
+    assert (stopped.outcome, stopped.exit_code) == (Outcome.REMOVED, None)
     withdrawn = await driver.submit(driver.unstarted(2))
     await driver.backend.remove(withdrawn, spare_started=True)
     *removed, first, second = await driver.endings(withdrawn + pilots[:2])
     assert ([end.outcome for end in removed], first, second) == ([Outcome.REMOVED] * 2, good, bad)
+
+
+async def test_without_history_a_pilot_that_outlasts_its_wall_time_and_sigterm_has_timed_out(
+    driver, pbs, scratch
+):
+    pbs.configure(job_history_enable="False")
+    [pilot] = await driver.submit(driver.batch(f"trap '' TERM; touch {scratch}/ran; exec sleep 600"))
+    eventually((scratch / "ran").exists)
+    with pbs.server() as server:
+        group = server.jobs[pilot.job_id]["_pid"]
+    eventually(lambda: subprocess.run(["pgrep", "-g", str(group), "-fx", "sleep 99999999"]).returncode == 0)
+    (pbs.bin / "spool" / f"{pilot.job_id}.ER").write_text(
+        "=>> PBS: job killed: walltime 9 exceeded limit 5\n"
+    )
+    pbs.run("qdel", pilot.job_id)
+    try:
+        [ending] = await driver.endings([pilot])
+    finally:
+        os.killpg(group, signal.SIGKILL)
+    assert (ending.outcome, ending.message) == (Outcome.TIMED_OUT, "walltime 9 exceeded limit 5")
 
 
 async def test_a_server_that_exports_the_environment_gets_no_secret_of_the_daemon(driver, pbs, monkeypatch):

@@ -121,12 +121,21 @@ def test_json_with_every_known_fault_is_read():
 
 
 @pytest.mark.parametrize(
-    ("last_line", "outcome"),
-    [("ended 9 1", "failed"), ("ended 9 143", "unknown"), ("stopped 9 0", "unknown"), ("ended", None)],
+    ("lines", "outcome"),
+    [
+        ("ended 9 1 ", "failed"),
+        ("ended 9 143 ", "removed"),  # The pilot got the signal before the script.
+        ("stopped 8 0 \nstopped 9 0 ", "removed"),
+        ("stopped 9 0 walltime 61 exceeded limit 60", "timed_out"),
+        ("ended 9 0 cput 61 exceeded limit 60", "timed_out"),
+        ("stopped 9 143 vmem 9kb exceeded limit 8kb", "out_of_memory"),
+        ("stopped 9 143 ncpus 3.10 exceeded limit 1 (sum)", "failed"),
+        ("ended", None),
+    ],
 )
-def test_a_pilot_that_pbs_stopped_has_not_failed_whichever_process_got_the_signal_first(last_line, outcome):
-    ending = marks.ending(f"started 5 node7\n{last_line}\n")
-    assert (ending and ending.outcome) == outcome
+def test_a_pilots_mark_says_whether_and_why_pbs_stopped_it(lines, outcome):
+    ending = marks.ending(f"started 5 node7\n{lines}\n")
+    assert (ending and (ending.outcome, ending.started, ending.ended)) == (outcome and (outcome, 5, 9))
 
 
 QUEUES = {
