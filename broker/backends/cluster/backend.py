@@ -140,10 +140,11 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
         return await (self._send_each(batch) if self.one_by_one(batch) else self._send(batch))
 
     async def _send_each(self, batch: Batch[OptionsT]) -> Accepted | Refused | InDoubt:
-        taken, deadline = list[str](), time.monotonic() + self.settings.timeout
+        """It stops well within the timeout: the last command may use all of it, and other entries wait."""
+        taken, deadline = list[str](), time.monotonic() + self.settings.timeout / 4
         while len(taken) < batch.count:
-            if time.monotonic() > deadline:
-                return Refused(f"only {len(taken)} pilots could be submitted within the timeout", taken)
+            if taken and time.monotonic() > deadline:
+                return Refused("the rest goes in the next batch", taken, out_of_time=True)
             answer = await self._send(replace(batch, count=1))
             if not isinstance(answer, Accepted):
                 return replace(answer, taken=taken) if isinstance(answer, Refused) else answer

@@ -1,10 +1,12 @@
 """What is particular to PBS, on the stand-ins."""
 
+import itertools
 import os
 import signal
 import subprocess
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -260,6 +262,14 @@ async def test_pilots_that_shrink_to_fit_go_one_by_one_until_the_queue_is_full(d
     answer = await driver.backend.submit(batch)
     assert isinstance(answer, Refused) and "per-user limit" in answer.reason
     assert list(answer.taken) == list(await driver.list()) == [f"{n}.pbs.example.org" for n in range(3)]
+
+
+async def test_pilots_that_a_slow_server_had_no_time_for_are_not_held_against_it(driver, pbs, monkeypatch):
+    half_timeouts = itertools.count(step=driver.backend.settings.timeout / 2)
+    monkeypatch.setattr("broker.backends.cluster.backend.time", Mock(monotonic=half_timeouts.__next__))
+    answer = await driver.backend.submit(driver.batch(count=3, options=SHRINKING))
+    assert isinstance(answer, Refused) and answer.out_of_time
+    assert list(answer.taken) == list(await driver.list()) == ["0.pbs.example.org"]
 
 
 async def test_each_way_to_end_has_its_outcome(driver, pbs):
