@@ -4,7 +4,6 @@ Its programs have a process namespace of their own, which ends with the process 
 """
 
 import base64
-import ctypes
 import fcntl
 import http.client
 import json
@@ -23,12 +22,12 @@ import yaml
 
 from tests.daemon import free_port
 from tests.grid import ROOT
+from tests.node.container import pidfd_open
 from tests.waiting import eventually
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
 INSTALLED = "/var/tmp/pilot-kubernetes/bin"  # By `make test`.
 SEARCHED = os.pathsep.join([os.environ["PATH"], INSTALLED])
-_PIDFD_OPEN = 434
 START_SECONDS = 400
 # Fewer collections save CPU time, which a test run has less of than memory.
 ENVIRONMENT = {"PATH": SEARCHED, "GOGC": "400"}
@@ -114,7 +113,7 @@ class ControlPlane:
         (self.folder / "tokens").write_text(f"{secrets.token_hex()},admin,1,system:masters\n")
         ports = {name: free_port() for name in ("etcd", "peers", "api", "kubelet")}
         (self.folder / "ports").write_text(json.dumps(ports))
-        owner_ended = ctypes.CDLL(None).syscall(_PIDFD_OPEN, owner, 0)  # Not every build of Python has it.
+        owner_ended = pidfd_open(owner)
         script = (
             'unshare --pid --fork --kill-child --mount-proc "$0" -m tests.kubernetes "$1" "$2"; rm -r "$1"'
         )

@@ -20,12 +20,20 @@ PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 DEVICES = {"null": 3, "zero": 5, "full": 7, "random": 8, "urandom": 9}
 _NEW_MOUNTS, _NEW_PIDS, _NO_NEW_PRIVILEGES = 0x20000, 0x20000000, 38
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 1, 32, 4096, 16384, 1 << 18
+_PIDFD_OPEN = 434
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _call(name, *arguments):
     if getattr(_libc, name)(*arguments):
         raise OSError(ctypes.get_errno(), f"{name}{arguments}: {os.strerror(ctypes.get_errno())}")
+
+
+def pidfd_open(pid):
+    """The packages' Python is built for an older C library, and lacks `os.pidfd_open`."""
+    descriptor = _libc.syscall(_PIDFD_OPEN, pid, 0)
+    assert descriptor >= 0, os.strerror(ctypes.get_errno())
+    return descriptor
 
 
 def _mount(source, target, kind="", flags=0, options=""):
@@ -118,7 +126,7 @@ class Container:
             os.close(write)
         loop = asyncio.get_running_loop()
         self.exit_code = loop.create_future()
-        self._ended = os.pidfd_open(self._process.pid)
+        self._ended = pidfd_open(self._process.pid)
         loop.add_reader(self._pipe, self._read)
         loop.add_reader(self._ended, self._finish)
 
