@@ -83,14 +83,17 @@ class Tally:
 
     def answered(self, batch: str, answer: Accepted | Refused | InDoubt, now: float) -> None:
         sent, self.last_answer = self.batches[batch], now
-        self.submissions.add(now - sent.began, None if isinstance(answer, Accepted) else answer.reason)
+        error, job_ids = None, list[str]()
         if isinstance(answer, Accepted):
-            self._doubled |= self.accepted.intersection(answer.job_ids)
-            self.accepted.update(answer.job_ids)
+            job_ids += answer.job_ids
         elif isinstance(answer, Refused):
-            sent.count = 0
+            job_ids += answer.taken or ()
+            error, sent.count = None if answer.out_of_time else answer.reason, len(job_ids)
         else:
-            self.last_doubt = now
+            error, self.last_doubt = answer.reason, now
+        self.submissions.add(now - sent.began, error)
+        self._doubled |= self.accepted.intersection(job_ids)
+        self.accepted.update(job_ids)
 
     def take(self, listing: Listing, now: float) -> None:
         """Nothing removes a pilot during a trial, so a pilot that goes is lost."""

@@ -102,6 +102,19 @@ async def test_a_refused_batch_that_appears_is_an_error(tmp_path):
     assert (figures["data_errors"]["doubled"], figures["submit"]["errors"]) == (2, {"no": 1})
 
 
+@pytest.mark.parametrize(("out_of_time", "errors"), [(False, {"no more": 1}), (True, {})])
+async def test_the_part_of_a_batch_that_a_site_took_counts_as_submitted(tmp_path, out_of_time, errors):
+    async def take_one(submit, batch):
+        taken = await submit(replace(batch, count=1))
+        return Refused("no more", taken.job_ids, out_of_time=out_of_time)
+
+    backend = make(tmp_path)
+    backend.first_call = take_one
+    figures, _ = await run(backend, duration=0.5)
+    assert (figures["data_errors"], figures["submit"]["errors"]) == (CLEAN, errors)
+    assert figures["submitted"] == figures["seen"] >= 1
+
+
 async def test_a_failed_listing_is_counted_and_is_not_taken_for_an_empty_queue(tmp_path):
     backend = make(tmp_path)
 
