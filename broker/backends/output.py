@@ -12,10 +12,13 @@ LOG_BYTES = 1024**2
 MESSAGE_BYTES = 500
 
 
-def log_files(log_dir: Path, job_id: str) -> tuple[Path, Path]:
+def file_name(job_id: str, kind: str) -> str:
     """The job id `12[3]` becomes `12_3`."""
-    stem = job_id.replace("[", "_").replace("]", "")
-    return log_dir / f"{stem}.out", log_dir / f"{stem}.err"
+    return f"{job_id.replace('[', '_').replace(']', '')}.{kind}"
+
+
+def log_files(log_dir: Path, job_id: str) -> tuple[Path, Path]:
+    return log_dir / file_name(job_id, "out"), log_dir / file_name(job_id, "err")
 
 
 def tail(path: Path, size: int = LOG_BYTES) -> str:

@@ -203,7 +203,7 @@ class ClusterBackend(Backend[ClusterT, OptionsT]):
         return {by_path[path]: text for path, text in texts.items() if text}
 
     def _log_paths(self, pilot: PilotRef) -> Sequence[str]:
-        return [str(path) for path in log_files(Path(self.work_dir.log(pilot.batch, "")), pilot.job_id)]
+        return [self.work_dir.pilot_file(pilot, kind) for kind in ("out", "err")]
 
     async def renew(self, renewals: Mapping[str, Renewal]) -> None:
         await self.work_dir.renew(renewals)

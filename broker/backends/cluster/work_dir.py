@@ -18,9 +18,10 @@ import structlog
 
 from broker.backends.cluster.copies import renew_copies
 from broker.backends.cluster.login import Command, Login
-from broker.backends.output import LOG_BYTES, save
+from broker.backends.output import LOG_BYTES, file_name, save
 from broker.backends.protocol import CREDENTIAL_VARIABLES, BackendError, Batch
 from broker.backends.renewal import Renewal
+from broker.model.pilots import PilotRef
 
 log = structlog.get_logger()
 
@@ -55,6 +56,10 @@ class WorkDir:
 
     def log(self, batch: str, name: str) -> str:
         return str(self.folder(batch) / "logs" / name)
+
+    def pilot_file(self, pilot: PilotRef, kind: str) -> str:
+        """Such as its `out`, in its batch's logs."""
+        return self.log(pilot.batch, file_name(pilot.job_id, kind))
 
     def script(
         self, batch: Batch[Any], preamble: Sequence[str], run: Sequence[str], *, own_directory: bool

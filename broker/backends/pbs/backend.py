@@ -90,19 +90,18 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
     async def _look_up(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Job]:
         return match_pilots(pilots, {(job.job_id, job.batch): job for job in await self._arrays_of(pilots)})
 
-    def _mark(self, pilot: PilotRef, kind: str) -> str:
-        return self.work_dir.log(pilot.batch, marks.name(pilot.job_id, kind))
-
     async def _run_marks(self, pilots: Iterable[PilotRef]) -> dict[PilotRef, str]:
         """Of those whose script has started."""
-        by_path = {self._mark(pilot, "run"): pilot for pilot in pilots}
+        by_path = {self.work_dir.pilot_file(pilot, "run"): pilot for pilot in pilots}
         texts = await self.work_dir.tails(list(by_path), marks.LONGEST)
         return {by_path[path]: text for path, text in texts.items()}
 
     async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
         if spare_started:
             waiting = list(await self._waiting(pilots))
-            await marks.make_folders(self.login, [self._mark(pilot, "stop") for pilot in waiting])
+            await marks.make_folders(
+                self.login, [self.work_dir.pilot_file(pilot, "stop") for pilot in waiting]
+            )
             chosen = await self._waiting(waiting)  # One that still waits now can never run.
         else:
             chosen = {pilot: job for pilot, job in (await self._look_up(pilots)).items() if not job.finished}
@@ -151,7 +150,7 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
         known = await self._look_up(pilots)
         gone = [pilot for pilot in pilots if pilot not in known or known[pilot].finished]
         texts = await self._run_marks(gone)
-        stops = {pilot: self._mark(pilot, "stop") for pilot in gone if pilot not in texts}
+        stops = {pilot: self.work_dir.pilot_file(pilot, "stop") for pilot in gone if pilot not in texts}
         stopped = await marks.find_folders(self.login, list(stops.values()))
         endings = {}
         for pilot in gone:

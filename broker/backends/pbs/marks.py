@@ -45,10 +45,6 @@ _LIMITS = {
 _DELETED = "it was deleted or preempted; without job_history_enable, PBS does not say by whom"
 
 
-def name(job_id: str, kind: str) -> str:
-    return f"{job_id.replace('[', '_').replace(']', '')}.{kind}"
-
-
 async def make_folders(login: Login, paths: Sequence[str]) -> None:
     for some in chunks(paths, _AT_ONCE):
         await login.output(Command(["mkdir", "-p", *some]))
