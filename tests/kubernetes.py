@@ -203,7 +203,8 @@ def serve(folder):
     common = ("--kubeconfig=kubeconfig", "--secure-port=0", "--leader-elect=false", "--kube-api-qps=1000")
     controllers = "resourcequota,serviceaccount,namespace,garbagecollector,root-ca-cert-publisher"
     own = (f"--controllers={controllers}", "--flex-volume-plugin-dir=flex")
-    start(folder, "kube-controller-manager", *common, *own)
+    # A recount in the middle of a batch would miss the pods on their way, so tests ask for each one.
+    start(folder, "kube-controller-manager", *common, *own, "--resource-quota-sync-period=24h")
     start(folder, "kube-scheduler", *common)
     # In a namespace that has no quota yet, admission would bypass the cache that `set_quota` waits for.
     lasting = ("POST", "/api/v1/namespaces/default/resourcequotas", {"metadata": {"name": "empty"}})

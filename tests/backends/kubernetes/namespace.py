@@ -65,6 +65,13 @@ class Cluster:
         eventually(counted, pause=0.02)
         self._await_admission()
 
+    def recount_quota(self):
+        """As a cluster does every five minutes. Call it while no pod is being created."""
+        # The controller counts in its cache, so it is given as long as the scheduler needs to see each pod.
+        eventually(lambda: all("conditions" in pod["status"] for pod in self.pods()))
+        # Any change of the limits causes one, and this change gives pods no more room.
+        self.set_quota(**self.api("GET", "resourcequotas/quota")["spec"]["hard"], services=0)
+
     def _await_admission(self):
         """Admission learns of all quotas in order, so it knows ours once it enforces a later one."""
         name, elsewhere = f"q{secrets.token_hex(5)}", "/api/v1/namespaces/default"

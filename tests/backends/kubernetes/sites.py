@@ -3,6 +3,13 @@ from tests.backends.contract import Site
 
 IMAGE = "registry.example/pilot:1"
 NOWHERE = {"pool": "none"}
+RESTRICTED = {
+    "runAsNonRoot": True,
+    "runAsUser": 1234,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 
 
 def options(**keys):

@@ -2,8 +2,9 @@
 
 import pytest
 
-from tests.backends.kubernetes.sites import IMAGE, NOWHERE
+from tests.backends.kubernetes.sites import IMAGE, NOWHERE, RESTRICTED
 from tests.daemon import static
+from tests.kubernetes import Refused
 from tests.waiting import eventually
 
 
@@ -39,7 +40,10 @@ def test_a_quota_is_filled_across_a_kill_and_a_lost_database_and_a_foreign_pod_i
     eventually(cluster.pods, pause=0.002)
     daemon.kill()
     first = uids(cluster)
-    daemon.start().reaches("pods", idle=12, in_doubt=0, total=12)
+    daemon.start()
+    eventually(lambda: "exceeded quota" in why(daemon))
+    cluster.recount_quota()  # It is still charged with the creations that the kill cut off.
+    daemon.reaches("pods", idle=12, in_doubt=0, total=12)
     eventually(lambda: "exceeded quota" in why(daemon) and "12 idle" in why(daemon))
     eventually(lambda: "Unschedulable" in why(daemon))
     filled = uids(cluster)
@@ -66,6 +70,20 @@ def test_a_quota_is_filled_across_a_kill_and_a_lost_database_and_a_foreign_pod_i
     daemon.reaches("pods", total=0)
     assert uids(cluster) == {foreign}
     eventually(lambda: cluster.api("GET", "secrets")["items"] == [])
+
+
+def test_room_that_failed_creations_took_is_filled_once_the_quota_is_recounted(cluster, config, daemons):
+    config["entries"]["pods"]["backoff"] = {"first": "1h", "ceiling": "1h"}
+    cluster.set_quota(pods=12)
+    spec = {"containers": [{"name": "c", "image": IMAGE, "securityContext": RESTRICTED}]}
+    for _ in range(5):  # The server charges the quota, and only then fails to store the pod.
+        with pytest.raises(Refused, match="resourceVersion should not be set"):
+            cluster.api("POST", "pods", {"metadata": {"name": "p", "resourceVersion": "1"}, "spec": spec})
+    daemon = daemons(config).start()
+    eventually(lambda: "used: pods=12" in why(daemon))
+    assert len(cluster.pods()) == 7
+    cluster.recount_quota()
+    daemon.reaches("pods", idle=12, in_doubt=0, total=12)
 
 
 def test_a_frozen_server_costs_only_itself_and_its_pods_still_count(freezable, config, daemons):

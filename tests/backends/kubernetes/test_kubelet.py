@@ -2,16 +2,10 @@
 
 import pytest
 
+from tests.backends.kubernetes.sites import RESTRICTED
 from tests.kubernetes import Refused
 from tests.waiting import eventually
 
-RESTRICTED = {
-    "runAsNonRoot": True,
-    "runAsUser": 1234,
-    "allowPrivilegeEscalation": False,
-    "capabilities": {"drop": ["ALL"]},
-    "seccompProfile": {"type": "RuntimeDefault"},
-}
 POLITE = "trap 'exit 0' TERM; echo up; sleep 600 & wait"
 DEAF = "echo up; exec sleep 600"
 
