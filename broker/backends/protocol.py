@@ -12,7 +12,7 @@ from typing import ClassVar, Generic, TypeVar
 from broker.backends.renewal import Renewal
 from broker.config.fields import Table
 from broker.config.tables import BackendSettings, Credentials, PilotSettings
-from broker.model.pilots import Ending, PilotRef, Place
+from broker.model.pilots import Ending, PilotRef, Place, Seen
 from broker.model.replies import Accepted, InDoubt, Listing, Refused
 from broker.model.staging import Clutter
 
@@ -90,7 +90,7 @@ class SiteLimit(Finding):
 class Backend(ABC, Generic[SettingsT, OptionsT]):
     """One queue. The constructor does no I/O, and `list` writes nothing.
 
-    `list` and `outcomes` are called one at a time, and so is `submit`; any other two calls may overlap.
+    `list`, `follow` and `outcomes` are called one at a time, and so is `submit`; others may overlap.
     No call blocks the event loop or outlasts `settings.timeout` by much, and a cancelled call leaves no
     process behind. All but `submit` raise BackendError when they fail.
     """
@@ -193,6 +193,13 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
 
     @abstractmethod
     async def release(self, pilots: Sequence[PilotRef]) -> None: ...
+
+    async def follow(self, pilots: Mapping[PilotRef, Place]) -> Sequence[Seen]:
+        """Of pilots that the last listing lacks, those that the site may have moved out of its sight.
+
+        They go on counting, and are asked for again after each listing. An error fails the listing.
+        """
+        return ()
 
     async def outcomes(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending]:
         """How pilots that the last listing lacks have ended. One without a final record is left out."""

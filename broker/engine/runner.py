@@ -88,6 +88,8 @@ class Runner:
             queue = queue_of(self.backend, listing)
             await self._check_queue(queue, listing)
             tracker.record_listing(listing)
+            if lacking := {pilot.ref: pilot.place for pilot in tracker.lacking(began)}:
+                tracker.record_moved(await self.backend.follow(lacking), began)
             absent = tracker.absent(began)
             endings = await self._outcomes(absent)
             explained, reports = await self._read_outputs(absent, endings or {})

@@ -212,10 +212,23 @@ class Tracker:
             self._logged_states.add(pilot.native_state)
             log.warning("unknown state; its pilots still count", backend=self.name, state=pilot.native_state)
 
+    def lacking(self, began: float) -> list[Pilot]:
+        """The live pilots that a listing that began at `began` should have shown, and did not."""
+        unseen = [pilot for call in self._ended_before(began) for pilot in call.unlisted.values()]
+        return [pilot for pilot in (*self._missing, *unseen) if pilot.job_id]
+
+    def record_moved(self, moved: Sequence[Seen], began: float) -> None:
+        """These are not in the listing, but have not gone."""
+        found = {(seen.job_id, seen.batch): seen for seen in moved}
+        for pilot in self.lacking(began):
+            seen = found.get((pilot.job_id, pilot.batch))
+            if seen and self.by_job.setdefault(pilot.job_id, pilot) is pilot:  # Unless its id was reused.
+                self._observe(pilot, seen, self._ledger.clock.time())
+        self._missing = [pilot for pilot in self._missing if self.by_job.get(pilot.job_id) is not pilot]
+
     def absent(self, began: float) -> list[PilotRef]:
         """The pilots to look for a record of, after a listing that began at `began`."""
-        unseen = [pilot for call in self._ended_before(began) for pilot in call.unlisted.values()]
-        return [pilot.ref for pilot in (*self._missing, *unseen, *self._unexplained) if pilot.job_id]
+        return [pilot.ref for pilot in (*self.lacking(began), *self._unexplained) if pilot.job_id]
 
     def awaiting_record(self) -> set[PilotRef]:
         """The pilots that have already ended, without a record."""

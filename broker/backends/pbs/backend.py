@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 from broker.backends import (
@@ -18,7 +19,10 @@ from broker.backends import (
     Listing,
     Outcome,
     PilotRef,
+    Place,
     Refused,
+    Seen,
+    State,
     match_pilots,
 )
 from broker.backends.pbs import jobs, marks, qsub
@@ -85,7 +89,24 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
 
     async def _arrays_of(self, pilots: Sequence[PilotRef]) -> Sequence[Job]:
         """These pilots, and the others of their arrays."""
-        return await self._ours(await self._ask.jobs({jobs.whole_id(pilot.job_id) for pilot in pilots}))
+        found = await self._ask.jobs(_whole_ids(pilots))
+        moved, _ = await self._ask.follow(_whole_ids(p for p in pilots if p.at_site) - found.keys())
+        return await self._ours(found | moved)
+
+    async def follow(self, pilots: Mapping[PilotRef, Place]) -> Sequence[Seen]:
+        """Without history, no listing has the jobs that qmove or peer scheduling took to another server."""
+        asked = [pilot for pilot in pilots if pilot.at_site or not self._ask.has_history]
+        with suppress(BackendError):  # Most have noted their end, which saves a qstat each.
+            texts = await self._run_marks(asked)
+            asked = [pilot for pilot in asked if not marks.ending(texts.get(pilot, ""))]
+        records, unanswered = await self._ask.follow(_whole_ids(asked))
+        live = {(job.job_id, job.batch): job for job in await self._ours(records) if not job.finished}
+        moved = [job.seen()._replace(at_site=True) for job in match_pilots(asked, live).values()]
+        for pilot in asked:
+            if why := unanswered.get(jobs.whole_id(pilot.job_id)):
+                seen = Seen(pilot.job_id, pilots[pilot], pilot.batch, State.IDLE, "M", at_site=True)
+                moved.append(seen._replace(reason=f"it may have moved to another server: {why}"))
+        return moved
 
     async def _look_up(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Job]:
         return match_pilots(pilots, {(job.job_id, job.batch): job for job in await self._arrays_of(pilots)})
@@ -166,10 +187,14 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
 
     async def diagnose(self, batches: Sequence[Batch[PbsOptions]]) -> Sequence[Finding]:
         await self.read_configuration()
-        note = "job_history_enable is off, so cpu times are unknown, and pilots that PBS moves are lost"
+        note = "job_history_enable is off, so cpu times are unknown"
         findings = [
             *await super().diagnose(batches),
             Finding("history", fix=None if self._ask.has_history else note),
             *self._server.findings(batches, await self._ask.user(), self._ask.has_history),
         ]
         return tuple(dict.fromkeys(findings))
+
+
+def _whole_ids(pilots: Iterable[PilotRef]) -> set[str]:
+    return {jobs.whole_id(pilot.job_id) for pilot in pilots}

@@ -35,6 +35,11 @@ def whole_id(job_id: str) -> str:
     return _SUBJOB_ID.sub(r"\1[]\3", job_id)
 
 
+def number(job_id: str) -> str:
+    """`12[3].server` becomes `12`."""
+    return re.split(r"\D", job_id)[0]
+
+
 def ranges(job_ids: Iterable[str]) -> Iterator[str]:
     """The same jobs, with consecutive subjobs as `12[3-9].server`."""
     arrays = defaultdict(set)

@@ -6,14 +6,17 @@ from collections.abc import Collection
 
 from broker.backends import BackendError, Command, Login, chunks
 from broker.backends.pbs import qstat
-from broker.backends.pbs.jobs import JOB_ID, has_finished
+from broker.backends.pbs.jobs import JOB_ID, has_finished, number
 from broker.backends.pbs.qstat import Record
 
 _IDS_AT_ONCE = 500
+_FOLLOWED_AT_ONCE = 100
+_FOR_EACH = ("xargs", "-n", "1", "sh", "-c", '"$@" || true', "sh")  # xargs would stop at the status 255.
 _UNKNOWN_JOB, _FINISHED_JOB = 153, 35  # Exit statuses.
 _NO_HISTORY = "not configured to maintain job history"
 # An error can come with the exit status 0, and qstat then still prints JSON: that of an empty queue.
 _ERROR = re.compile(rf"^(qstat|qselect): (?!.*(Unknown Job Id|Job has finished|{_NO_HISTORY}))", re.MULTILINE)
+_GONE = re.compile(r"^qstat: (?:Unknown Job Id (\d+)|(\d+)\S* Job has finished)", re.MULTILINE)
 
 
 class Queries:
@@ -66,6 +69,24 @@ class Queries:
             history = ["-x"] if self.has_history else []
             found |= await self._qstat(*history, "-t", "-E", *some, ok=(0, _UNKNOWN_JOB, _FINISHED_JOB))
         return found
+
+    async def follow(self, job_ids: Collection[str]) -> tuple[dict[str, Record], dict[str, str]]:
+        """Jobs on whatever server has them now; and for each that qstat says nothing of, why.
+
+        Each takes a qstat of its own: with -E it follows no job, and without -E its JSON has only the first.
+        """
+        found: dict[str, Record] = {}
+        unanswered: dict[str, str] = {}
+        call = Command(["qstat", "-f", "-F", "json", "-t"], {"TZ": "UTC0"}, wrapper=_FOR_EACH)
+        for some in chunks(sorted(job_ids), _FOLLOWED_AT_ONCE):
+            result = await self._login.run(call, "\n".join(some).encode())
+            found |= await asyncio.to_thread(qstat.records, result.stdout) or {}
+            # By number, since qstat may spell the server's name in its own way.
+            gone = {unknown or finished for unknown, finished in _GONE.findall(result.stderr)}
+            errors = "\n".join(line for line in result.stderr.splitlines() if not _GONE.match(line))
+            why = self._login.explain(call, result._replace(stdout="", stderr=errors))
+            unanswered |= {each: why for each in some if each not in found and number(each) not in gone}
+        return found, unanswered
 
     async def server(self) -> Record:
         return next(iter((await self._qstat("-B")).values()), {})

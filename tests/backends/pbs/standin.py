@@ -22,6 +22,7 @@ FRESH = {
     "jobs": {},  # A subjob that has not run has only its state.
     "next": 0,
     "up": True,
+    "peer_up": True,  # It has the jobs with `_moved`, which a server without history has forgotten.
     "new_json": False,  # As versions after 23.06 write it.
 }
 
@@ -181,7 +182,7 @@ def qselect(pbs, arguments):
     user = arguments[arguments.index("-u") + 1]
     for key, job in pbs.jobs.items():
         wanted = job["job_state"] == "M" if "-s" in arguments else job["job_state"] not in "FM"
-        if key == whole(key) and wanted and job["Job_Owner"].startswith(f"{user}@"):
+        if key == whole(key) and wanted and "_moved" not in job and job["Job_Owner"].startswith(f"{user}@"):
             print(key)
 
 
@@ -189,7 +190,12 @@ def qstat(pbs, arguments):
     if "-B" in arguments or "-Q" in arguments:
         return show(pbs, *(("Server", {"pbs": pbs.settings}) if "-B" in arguments else ("Queue", pbs.queues)))
     keys = [word for word in arguments if word[0].isdigit()]
-    known = [key for key in keys if key in pbs.jobs]
+    if "-E" in arguments:
+        known = [key for key in keys if key in pbs.jobs and "_moved" not in pbs.jobs[key]]
+    else:  # It follows a job that has moved, but its JSON has only the first that it finds.
+        known = [key for key in keys if key in pbs.jobs][:1]
+        if known and "_moved" in pbs.jobs[known[0]] and not pbs.state["peer_up"]:
+            no_connection(pbs, "qstat")
     shown = [key for key in known if "-x" in arguments or pbs.jobs[key]["job_state"] not in "FM"]
     if "-x" in arguments and not pbs.history:
         show(pbs, "Jobs", {})
@@ -266,11 +272,15 @@ def qrls(pbs, arguments):
     pbs.schedule()
 
 
+def no_connection(pbs, name):
+    if name == "qstat":
+        show(pbs, "Jobs", {})
+    text = f"Connection refused\n{name}: cannot connect to server pbs (errno=15010)"
+    fail(255 if name == "qstat" else 162, text)
+
+
 def main(name):
     with Server() as pbs:
         if not pbs.state["up"]:
-            if name == "qstat":
-                show(pbs, "Jobs", {})
-            text = f"Connection refused\n{name}: cannot connect to server pbs (errno=15010)"
-            fail(255 if name == "qstat" else 162, text)
+            no_connection(pbs, name)
         globals()[name](pbs, sys.argv[1:])
