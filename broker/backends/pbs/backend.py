@@ -96,14 +96,15 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
     async def follow(self, pilots: Mapping[PilotRef, Place]) -> Sequence[Seen]:
         """Without history, no listing has the jobs that qmove or peer scheduling took to another server."""
         asked = [pilot for pilot in pilots if pilot.at_site or not self._ask.has_history]
+        ended = set()
         with suppress(BackendError):  # Most have noted their end, which saves a qstat each.
-            texts = await self._run_marks(asked)
-            asked = [pilot for pilot in asked if not marks.ending(texts.get(pilot, ""))]
+            ended = {pilot for pilot, text in (await self._run_marks(asked)).items() if marks.ending(text)}
+        asked = [pilot for pilot in asked if pilot.at_site or pilot not in ended]
         records, unanswered = await self._ask.follow(_whole_ids(asked))
         live = {(job.job_id, job.batch): job for job in await self._ours(records) if not job.finished}
         moved = [job.seen()._replace(at_site=True) for job in match_pilots(asked, live).values()]
         for pilot in asked:
-            if why := unanswered.get(jobs.whole_id(pilot.job_id)):
+            if pilot not in ended and (why := unanswered.get(jobs.whole_id(pilot.job_id))):
                 seen = Seen(pilot.job_id, pilots[pilot], pilot.batch, State.IDLE, "M", at_site=True)
                 moved.append(seen._replace(reason=f"it may have moved to another server: {why}"))
         return moved

@@ -1,10 +1,11 @@
 """Pilots that a server without job history has moved to another one, on the stand-ins."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from broker.backends import State
+from broker.backends import Outcome, State
 from tests.backends.commands import wrap
 from tests.backends.contract import PLACE
 from tests.daemon import static
@@ -55,6 +56,19 @@ async def test_one_that_has_noted_its_end_costs_no_qstat(driver, pbs):
     calls = wrap(pbs.bin, "qstat", 'real "$@"')
     assert await driver.backend.follow(dict.fromkeys(pilots, PLACE)) == []
     assert calls() == []
+
+
+async def test_one_that_has_ended_at_the_other_server_is_leaving_until_that_forgets_it_or_is_down(
+    driver, pbs
+):
+    [pilot] = await singles(driver, 1)
+    pbs.change(pilot.job_id, _moved=True, job_state="E")
+    Path(driver.backend.work_dir.pilot_file(pilot, "run")).write_text("started 1 far\nended 9 0 \n")
+    pilot = replace(pilot, at_site=True)
+    assert (await follow(driver, [pilot]))[pilot.job_id].state is State.LEAVING
+    set_peer(pbs, up=False)
+    assert await follow(driver, [pilot]) == {}
+    assert (await driver.backend.outcomes([pilot]))[pilot].outcome is Outcome.COMPLETED
 
 
 async def test_one_is_removed_only_if_that_was_meant_and_it_has_not_started(driver, pbs):
