@@ -140,7 +140,11 @@ class Daemon:
         return self.api("GET", f"/entries/{name}")
 
     def reaches(self, entry, **counts):
-        """Waits until the entry's status has these values."""
+        """Waits until the entry's status has these values.
+
+        Pilots count as idle before their site has them, so none may be in doubt unless that is named.
+        """
+        counts = {"in_doubt": 0} | counts
 
         def check():
             found = self.status()["entries"].get(entry, {})

@@ -67,7 +67,7 @@ def test_clients_of_one_entry_run_under_their_own_accounts_and_a_refused_one_cos
             "demand": [static(client, "e", 1) for client in ("astro", "bio", "geo")],
         }
     ).start()
-    daemon.reaches("e", idle=2, in_doubt=0)
+    daemon.reaches("e", idle=2)
     checked = json.loads(daemon.command("check", "--live", "--json").stdout)["findings"]
     assert [each["subject"] for each in checked if each["problem"]] == [
         "back end grid: sbatch for e/default under the account absent"

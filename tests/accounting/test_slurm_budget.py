@@ -38,7 +38,7 @@ def test_a_budget_worth_ten_pilots_admits_more_only_as_they_give_back_also_acros
         return sorted(job["id"] for job in grid.squeue(broker_name) if state in (None, job["state"]))
 
     def settles_at(count):
-        daemon.reaches("e", total=count, in_doubt=0)
+        daemon.reaches("e", total=count)
         daemon.cycles()
         assert daemon.entry("e")["decisions"][0]["reason"]["code"] == "budget"
         assert len(queue()) == count

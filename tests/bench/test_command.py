@@ -73,7 +73,7 @@ def test_bad_usage_is_named(daemons, arguments, cause):
 def test_it_runs_beside_the_daemon_and_neither_sees_the_others_pilots(grid, daemons):
     options = {"grid_resource": "condor ce.invalid ce.invalid:9619"}
     daemon = daemons(config(PARKED, htcondor=options) | {"demand": [static("astro", "north", 3)]}).start()
-    daemon.reaches("north", idle=3, in_doubt=0)
+    daemon.reaches("north", idle=3)
     measured(daemon)
     assert queued(daemon, grid) == []
     assert (

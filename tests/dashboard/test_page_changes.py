@@ -287,7 +287,7 @@ async def test_on_the_grid_held_pilots_are_released_and_only_those_previewed_are
     config = site() | {"backends": {"here": {"type": "htcondor", "schedd": "factory@grid"}}}
     config["defaults"]["htcondor"] = {"submit": {"requirements": "false"}}
     daemon = daemons(config | {"demand": [static("astro", "north", 4, total=4)]}).start()
-    daemon.reaches("north", idle=4, in_doubt=0)
+    daemon.reaches("north", idle=4)
 
     def jobs():
         return {f"{job['ClusterId']}.{job['ProcId']}": job["JobStatus"] for job in grid.condor_q(daemon.name)}

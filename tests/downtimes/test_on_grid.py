@@ -27,7 +27,7 @@ def test_a_gateway_is_closed_from_the_first_plan_until_the_feed_withdraws_its_do
     def queued():
         return Counter(ad["GlideinSubEntry"] for ad in grid.condor_q(daemon.name, schedd="parked@grid"))
 
-    daemon.reaches("north", idle=6, in_doubt=0)
+    daemon.reaches("north", idle=6)
     assert queued() == {"ce2": 3, "ce3": 3}
     [closure] = daemon.status()["closures"]
     assert server.url in closure["who"] and closure["reason"] == "announcement 7: Power work"
@@ -35,5 +35,5 @@ def test_a_gateway_is_closed_from_the_first_plan_until_the_feed_withdraws_its_do
     server.answer = topology()
     eventually(lambda: not daemon.status()["closures"])
     daemon.api("PUT", "/requests/astro/north", {"idle": 3})
-    daemon.reaches("north", idle=9, in_doubt=0)
+    daemon.reaches("north", idle=9)
     assert queued() == {"ce1": 3, "ce2": 3, "ce3": 3}

@@ -53,7 +53,7 @@ def ended(daemon):
 def test_a_request_beyond_max_jobs_per_submission_is_filled_and_the_limit_is_named(grid, factory):
     grid.condor_rule("MAX_JOBS_PER_SUBMISSION = 5")
     daemon = factory(17, WAITS).start()
-    daemon.reaches("north", idle=17, in_doubt=0)
+    daemon.reaches("north", idle=17)
     assert len(grid.condor_q(daemon.name)) == 17
     assert "MAX_JOBS_PER_SUBMISSION leaves room for 5 jobs" in daemon.log
 
@@ -62,7 +62,7 @@ def test_a_request_beyond_max_jobs_per_submission_is_filled_and_the_limit_is_nam
 def test_the_room_under_a_schedds_limit_is_used_and_why_names_the_limit(grid, factory, limit):
     grid.condor_rule(f"{limit} = 7")
     daemon = factory(17, WAITS).start()
-    daemon.reaches("north", idle=7, in_doubt=0)
+    daemon.reaches("north", idle=7)
     eventually(lambda: limit in why(daemon))
     assert len(grid.condor_q(daemon.name)) == 7
 
@@ -95,7 +95,7 @@ def test_a_pilot_that_the_ce_removes_at_its_wall_time_starts_once_and_has_timed_
     grid.condor_rule(f"SYSTEM_PERIODIC_REMOVE = {late}", "PERIODIC_EXPR_INTERVAL = 1")
     htcondor = {"grid_resource": grid.ce, "submit": {"+BatchRuntime": 5}}
     daemon = factory(1, htcondor, limits={"max_per_hour": 1}).start()
-    daemon.reaches("north", total=1, in_doubt=0)
+    daemon.reaches("north", total=1)
     assert daemon.command("pause", "north").returncode == 0
     eventually(lambda: ended(daemon) or starts() > 1)
     assert starts() == 1
@@ -118,10 +118,10 @@ def test_pilots_that_the_ce_removes_before_they_start_fail_and_are_not_sent_agai
 
 def test_grid_pilots_that_root_removes_from_our_own_schedd_are_replaced(grid, factory):
     daemon = factory(4, {"grid_resource": grid.ce} | WAITS).start()
-    daemon.reaches("north", idle=4, in_doubt=0)
+    daemon.reaches("north", idle=4)
     grid.run("condor_rm", "-constraint", f'GlideinFactory == "{daemon.name}"')
     eventually(lambda: len(ended(daemon)) == 4)
-    daemon.reaches("north", idle=4, in_doubt=0)
+    daemon.reaches("north", idle=4)
     assert "backing off" not in daemon.log
 
 

@@ -41,7 +41,7 @@ def contents(folder):
     "number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name
 )
 def test_pilots_outlive_the_daemon_and_the_next_one_has_the_same_counts(daemon, number):
-    daemon.start().reaches("north", running=2, idle=3, in_doubt=0)
+    daemon.start().reaches("north", running=2, idle=3)
     before = queue(daemon)
     daemon.process.send_signal(number)
     assert daemon.process.wait(5) == (-number if number == signal.SIGKILL else 0)
@@ -52,7 +52,7 @@ def test_pilots_outlive_the_daemon_and_the_next_one_has_the_same_counts(daemon, 
 
 
 def test_a_pilot_that_ends_while_the_daemon_is_down_frees_its_room(daemon):
-    daemon.start().reaches("north", running=2, idle=3, in_doubt=0)
+    daemon.start().reaches("north", running=2, idle=3)
     daemon.stop()
     job_id, run = queue(daemon)["running"].popitem()
     os.kill(run["process"]["pid"], signal.SIGTERM)
@@ -66,12 +66,12 @@ def test_a_pilot_that_ends_while_the_daemon_is_down_frees_its_room(daemon):
 def test_sigterm_ends_the_daemon_in_time_while_a_schedd_hangs(grid, daemon):
     daemon.config["backends"]["here"] = {"type": "htcondor", "schedd": "parked@grid"}
     daemon.config["entries"]["north"]["htcondor"] = {"submit": {"requirements": "false"}}
-    daemon.start().reaches("north", idle=3, in_doubt=0)
+    daemon.start().reaches("north", idle=3)
     with grid.frozen("parked"):
         daemon.api("PUT", "/requests/bio/north", {"idle": 2})
         daemon.reaches("north", in_doubt=2)
         assert daemon.stop() == 0
-    daemon.start().reaches("north", idle=5, in_doubt=0)
+    daemon.start().reaches("north", idle=5)
     daemon.cycles()
     assert len(grid.condor_q(daemon.name, schedd="parked@grid")) == 5
 
@@ -87,7 +87,7 @@ def test_a_second_daemon_says_so_and_exits(daemon):
 
 def test_a_rate_limit_survives_a_kill(daemon):
     daemon.config["entries"]["north"]["limits"]["max_per_hour"] = 4
-    daemon.start().reaches("north", running=2, idle=2, in_doubt=0)
+    daemon.start().reaches("north", running=2, idle=2)
     daemon.kill()
     daemon.start().cycles()
     [decision] = daemon.entry("north")["decisions"]
@@ -132,7 +132,7 @@ def test_pilots_of_a_removed_entry_stay_visible_and_counted(daemon):
 
 @pytest.mark.parametrize("how", ["reload", "restart", "without the database"])
 def test_a_renamed_entry_keeps_its_pilots(daemon, how):
-    daemon.start().reaches("north", running=2, idle=3, in_doubt=0)
+    daemon.start().reaches("north", running=2, idle=3)
     before = queue(daemon)
     daemon.config["entries"] = {"arctic": daemon.config["entries"]["north"] | {"former_names": ["north"]}}
     daemon.config["demand"] = [static("astro", "arctic", 3)]
@@ -152,7 +152,7 @@ def test_a_renamed_entry_keeps_its_pilots(daemon, how):
 @pytest.mark.parametrize("earlier_run", [False, True], ids=["no state yet", "with pilots"])
 def test_plan_and_shadow_decide_but_change_nothing(daemon, earlier_run):
     if earlier_run:
-        daemon.start().reaches("north", running=2, idle=3, in_doubt=0)
+        daemon.start().reaches("north", running=2, idle=3)
         daemon.stop()
     daemon.config["demand"] = [static("astro", "north", 7)]
     daemon.write()
@@ -169,7 +169,7 @@ def test_plan_and_shadow_decide_but_change_nothing(daemon, earlier_run):
 
 
 def test_plan_works_beside_a_running_daemon(daemon):
-    daemon.start().reaches("north", running=2, idle=3, in_doubt=0)
+    daemon.start().reaches("north", running=2, idle=3)
     plan = daemon.command("plan", "--json")
     assert plan.returncode == 0, plan.stderr
     assert '"submit": 0' in plan.stdout

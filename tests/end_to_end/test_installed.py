@@ -110,7 +110,7 @@ def test_the_plug_in_of_the_manual_installs_and_runs(environment, daemons, scrat
     eventually(lambda: len(list(spool.glob("*=*/*.queued"))) == 3)
     assert run("sh", package / "worker.sh") == "hello from a pilot\n" * 3
     eventually(lambda: len(daemon.rows("SELECT id FROM pilots WHERE outcome = 'completed'")) == 3)
-    daemon.reaches("north", idle=3, in_doubt=0, total=3)
+    daemon.reaches("north", idle=3, total=3)
 
     daemon.config["entries"]["north"]["excess_grace"] = "0s"
     daemon.config["demand"][0]["idle"] = 0

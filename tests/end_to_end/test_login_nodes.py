@@ -28,7 +28,7 @@ def error_of(daemon):
 
 
 def recovers(daemon, site, submissions, **counts):
-    daemon.reaches("north", in_doubt=0, total=LIMIT, **counts)
+    daemon.reaches("north", total=LIMIT, **counts)
     daemon.cycles(3)
     assert (len(site.jobs()), len(submissions())) == (LIMIT, 1)
     assert daemon.rows("SELECT outcome FROM pilots") == [{"outcome": None}] * LIMIT
@@ -36,7 +36,7 @@ def recovers(daemon, site, submissions, **counts):
 
 def test_when_ssh_drops_running_pilots_still_count_and_nothing_is_submitted(site, daemon, sshd):
     submissions = wrap(sshd.bin, "sbatch", 'real "$@"')
-    daemon.start().reaches("north", idle=LIMIT, in_doubt=0)
+    daemon.start().reaches("north", idle=LIMIT)
     site.start(eventually(site.jobs))
     daemon.reaches("north", running=LIMIT)
     sshd.stop()
@@ -52,7 +52,7 @@ def test_a_connection_that_drops_after_the_job_was_accepted_loses_no_pilot(site,
     eventually(site.jobs)
     sshd.stop()
     error_of(daemon)
-    daemon.reaches("north", total=LIMIT)
+    assert daemon.entry("north")["total"] == LIMIT  # In doubt, unless a listing came before the stop.
     sshd.start()
     recovers(daemon, site, submissions, idle=LIMIT)
 

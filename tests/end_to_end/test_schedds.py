@@ -83,6 +83,6 @@ def test_a_frozen_schedd_costs_only_itself_and_nothing_is_submitted_twice(grid, 
         assert daemon.entry("sick")["total"] == 6
 
     eventually(lambda: daemon.status()["backends"]["sick"]["ok"] and queued("parked@grid") >= 6)
-    daemon.reaches("sick", idle=6, in_doubt=0)
+    daemon.reaches("sick", idle=6)
     daemon.cycles(8)
     assert queued("parked@grid") == 6

@@ -60,7 +60,7 @@ def test_the_room_under_an_accounts_submit_limit_is_used(grid, broker):
     for _ in range(2):
         other_job(grid)
     daemon = broker(20, north=WAITING).start()
-    daemon.reaches("north", idle=18, in_doubt=0)
+    daemon.reaches("north", idle=18)
     why_says(daemon, "north", "AssocMaxSubmitJobLimit")
     assert len(grid.squeue(daemon.name)) == 18
 
@@ -71,7 +71,7 @@ def test_a_filters_rejection_is_quoted_and_leaves_the_room_to_another_entry(grid
     )
     entries = {"north": {"partition": "a", **WAITING}, "south": {"partition": "b", **WAITING}}
     daemon = broker(6, backend={"limits": {"max_total": 6}}, **entries).start()
-    daemon.reaches("south", idle=6, in_doubt=0)
+    daemon.reaches("south", idle=6)
     why_says(daemon, "north", "a is for staff")
     assert len(grid.squeue(daemon.name)) == 6
     assert "in doubt" not in daemon.log
@@ -85,7 +85,7 @@ def test_a_cluster_is_filled_to_its_max_job_count_without_doubt(grid, broker):
     eventually(lambda: "backing off" in daemon.log)
     queued = len(grid.squeue(daemon.name))
     assert queued in (4, 5)  # Slurm 24.11 stops one short of the limit.
-    daemon.reaches("north", idle=queued, in_doubt=0)
+    daemon.reaches("north", idle=queued)
     assert "in doubt" not in daemon.log
 
 
@@ -111,7 +111,7 @@ def test_a_job_that_got_a_pilots_id_after_a_restart_outlives_the_pilots_removal(
     daemon.config["broker"]["interval"] = "1h"
     daemon.start()
     [pilot] = eventually(lambda: grid.squeue(daemon.name))
-    daemon.reaches("north", idle=1, in_doubt=0)
+    daemon.reaches("north", idle=1)
     grid.restart_slurm_empty()
     assert other_job(grid) == pilot["id"]
     removal = daemon.command("remove", "north")
@@ -146,7 +146,7 @@ def test_a_drained_partition_is_quoted_and_filled_when_it_reopens(grid, broker):
     daemon = broker(5, north={"partition": "b", **WAITING}).start()
     why_says(daemon, "north", "Required partition not available")
     grid.run("scontrol", "update", "PartitionName=b", "State=UP")
-    daemon.reaches("north", idle=5, in_doubt=0)
+    daemon.reaches("north", idle=5)
 
 
 def test_a_site_that_disables_arrays_under_the_daemon_still_gets_its_pilots(grid, broker):

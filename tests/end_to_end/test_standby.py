@@ -60,7 +60,7 @@ def freeze_within_a_call(grid, leader, url):
     """The leader and its workers stop between an intent and its arrival. Returns their process ids."""
     threads = Path(f"/proc/{leader.process.pid}/task").glob("*/children")
     ask(leader, 1)
-    leader.reaches("north", idle=1, in_doubt=0)
+    leader.reaches("north", idle=1)
     workers = [int(pid) for children in threads for pid in children.read_text().split()]
     for pid in workers:
         os.kill(pid, signal.SIGSTOP)
@@ -112,7 +112,7 @@ def test_a_frozen_leader_that_wakes_up_passes_no_limit(grid, pair, url):
         assert "deposed leader" in standby.command("why", "north").stdout
         for pid in frozen[:-1]:
             os.kill(pid, signal.SIGCONT)
-        standby.reaches("north", idle=5, in_doubt=0)
+        standby.reaches("north", idle=5)
     finally:
         for pid in frozen:
             os.kill(pid, signal.SIGCONT)
@@ -132,13 +132,13 @@ def test_a_dead_leaders_unfinished_pilots_stay_in_doubt_until(grid, pair, url, h
         leader.start()
     else:
         assert standby.command("remove", "entries/north", "--state", "in_doubt", "--force").returncode == 0
-    standby.reaches("north", idle=5, in_doubt=0)
+    standby.reaches("north", idle=5)
     assert queued(grid, leader) == 5
 
 
 def test_while_the_database_is_down_nothing_is_submitted_and_then_one_leads_again(grid, pair, postgres):
     ask(pair[0], 2)
-    pair[0].reaches("north", idle=2, in_doubt=0)
+    pair[0].reaches("north", idle=2)
     postgres.stop()
     try:
         grid.remove_jobs(pair[0].name)
@@ -154,7 +154,7 @@ def test_copy_state_carries_overrides_and_pilots_into_postgresql(grid, daemons, 
     daemon = daemons(CONFIG).start()
     daemon.api("PATCH", "/entries/north/limits", {"max_idle": 2})
     ask(daemon, 20)
-    daemon.reaches("north", idle=2, in_doubt=0)
+    daemon.reaches("north", idle=2)
     daemon.config["broker"]["database"] = url
     daemon.write()
     assert "already running" in daemon.command("copy-state").stderr
@@ -178,7 +178,7 @@ def busy(url):
 
 def test_a_leader_that_stood_down_with_unwritten_changes_leads_again(daemons, postgres, url):
     daemon = leads(daemons(busy(url)).start())
-    daemon.reaches("north", total=5, in_doubt=0)
+    daemon.reaches("north", total=5)
     postgres.stop()
     try:
         eventually(lambda: "standing down" in daemon.log)

@@ -68,7 +68,7 @@ def test_a_request_brings_pilots_with_its_credentials_and_hears_their_count(grid
 
     scitoken, idtoken = token(), token("site")
     collector.send(cycle(collector, version).request("north", 3, scitoken=scitoken, idtoken=idtoken))
-    assert list(daemon.reaches("north", idle=3, in_doubt=0)["clients"]) == [CLIENT]
+    assert list(daemon.reaches("north", idle=3)["clients"]) == [CLIENT]
     wanted = ("ScitokensFile", "TransferInput", "Args", "ProjectName", "GlideinCredentialIdentifier")
     job = grid.condor_q(daemon.name, *wanted, schedd=PARKED)[0]
     files = [Path(job["ScitokensFile"]), Path(job["TransferInput"])]
@@ -116,7 +116,7 @@ def test_commands_send_a_pilot_only_with_a_frontends_credentials(grid, daemon, c
 
     scitoken = token()
     collector.send(cycle(collector).request("north", 0, scitoken=scitoken))
-    daemon.reaches("north", idle=1, in_doubt=0)
+    daemon.reaches("north", idle=1)
     assert "--credentials-from ENTRY" in attempt(daemon, f"{probe} north_gpu").err
     done = attempt(daemon, f"{probe} north_gpu --credentials-from north")
     assert f"remove --running --id 2 --config {daemon.config_file}`" in done.out
@@ -197,7 +197,7 @@ def test_each_group_has_its_own_removal_mode_and_silence_removes_nothing(grid, d
     daemon.start()
     main, gpu = cycle(collector), cycle(collector, group="gpu")
     collector.send(main.request("north", 4), gpu.request("north", 4))
-    daemon.reaches("north", idle=8, in_doubt=0)
+    daemon.reaches("north", idle=8)
     collector.send(
         main.request("north", 0, 0), gpu.request("north", 1, ReqRemoveExcess="WAIT", ReqRemoveExcessMargin=1)
     )
@@ -213,7 +213,7 @@ def test_each_group_has_its_own_removal_mode_and_silence_removes_nothing(grid, d
 def test_pilots_still_count_when_their_credential_is_replaced_by_another_kind(grid, daemon, collector):
     daemon.start()
     collector.send(cycle(collector).request("north_gpu", 10))
-    daemon.reaches("north_gpu", idle=10, in_doubt=0)
+    daemon.reaches("north_gpu", idle=10)
     before = queue(grid, daemon.name)
     time.sleep(3)  # A Frontend's cycles are apart. The old ad stays in the collector.
     collector.send(cycle(collector, "3.11").request("north_gpu", 10, 77, id="OTHER002"))
@@ -241,7 +241,7 @@ def test_a_shadow_reads_the_requests_silently_and_the_switch_doubles_no_pilot(
     daemon.kill()
     assert (queue(grid, daemon.name), (scratch / "proxies").exists()) == (before, False)
 
-    daemon.start().reaches("north", idle=7, in_doubt=0)
+    daemon.start().reaches("north", idle=7)
     daemon.cycles()
     assert before.items() <= queue(grid, daemon.name).items()
     assert by_group(grid, daemon) == {"astro.main": 5, "astro.gpu": 2}

@@ -76,7 +76,7 @@ def test_every_local_setting_stands_when_the_xml_changes(grid, daemons, scratch)
 
     assert daemon.command("set", "entries.north.limits.max_idle=8").returncode == 0
     assert daemon.command("reload").returncode == 0
-    daemon.reaches("north", idle=3, in_doubt=0)  # The group's limit binds, though the XML no longer needs it.
+    daemon.reaches("north", idle=3)  # The group's limit binds, though the XML no longer needs it.
     daemon.cycles()
     assert len(grid.condor_q(daemon.name, schedd=PARKED)) == 4
     assert str(daemon.state_dir.name) in daemon.command("check").stdout

@@ -45,7 +45,7 @@ def test_a_factorys_pilots_are_shadowed_then_adopted_and_ours_can_be_handed_back
     assert queue(grid, daemon.name) == before
     assert not (scratch / "stage/entry_north").exists()
 
-    north = daemon.start().reaches("north", idle=7, held=1, total=8, in_doubt=0)
+    north = daemon.start().reaches("north", idle=7, held=1, total=8)
     assert list(north["clients"]) == [CLIENT]
     assert daemon.reaches("south", idle=4)["sub_entries"]["ce2"]["idle"] == 4
     daemon.cycles()

@@ -77,7 +77,7 @@ def test_the_deb_keeps_pilots_queued_across_an_upgrade_and_a_purge_keeps_state(
         cleanup.callback(daemon.kill)
         daemon.start()
         assert daemon.command("request", "set", "astro", "north", "--idle", "3").returncode == 0
-        daemon.reaches("north", idle=3, in_doubt=0)
+        daemon.reaches("north", idle=3)
         first = queued()
         assert len(first) == 3
 
@@ -93,7 +93,7 @@ def test_the_deb_keeps_pilots_queued_across_an_upgrade_and_a_purge_keeps_state(
         daemon.start()
         assert [each["idle"] for each in daemon.api("GET", "/requests")["requests"]] == [3]
         assert daemon.command("request", "set", "astro", "north", "--idle", "9").returncode == 0
-        daemon.reaches("north", idle=5, in_doubt=0)
+        daemon.reaches("north", idle=5)
         assert len(queued()) == 5 and first < queued()
 
     def script(name, *arguments):

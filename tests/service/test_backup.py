@@ -20,13 +20,13 @@ QUEUE = {
 def test_a_backup_of_a_running_daemon_restores_its_overrides_and_no_pilot_is_sent_twice(daemons, scratch):
     daemon = daemons(QUEUE).start()
     daemon.api("PATCH", "/entries/e/limits", {"max_idle": 3})
-    daemon.reaches("e", idle=3, in_doubt=0)
+    daemon.reaches("e", idle=3)
     daemon.config_file.write_text(daemon.config_file.read_text() + "[entries.half-written]")
     assert daemon.command("backup", scratch).returncode == 0
     (copy,) = scratch.glob("broker-*.db")
     assert stat.S_IMODE(copy.stat().st_mode) == 0o600
     daemon.api("PATCH", "/entries/e/limits", {"max_idle": 5})
-    daemon.reaches("e", idle=5, in_doubt=0)
+    daemon.reaches("e", idle=5)
 
     refused = daemon.command("restore", copy)
     assert (refused.returncode, "already running" in refused.stderr) == (1, True)

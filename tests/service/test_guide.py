@@ -41,7 +41,7 @@ def test_the_guide_takes_a_site_from_its_first_pilot_to_its_retirement(grid, dae
     do = partial(follow, daemon)
 
     do("Add a site")
-    daemon.reaches("north", idle=10, in_doubt=0)
+    daemon.reaches("north", idle=10)
     assert "5 idle at ce1" in do("A site is empty")
     do("A site is flooding")
     assert len(daemon.rows("select id from pilots where removal != '' and sub_entry = 'ce1'")) == 5

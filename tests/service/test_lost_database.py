@@ -129,7 +129,7 @@ async def test_a_file_that_is_cut_before_it_is_read_is_not_replaced_by_an_empty_
 
 def test_a_daemon_whose_database_is_deleted_ends_and_the_next_has_its_pause_and_pilots(daemons):
     daemon = daemons(QUEUE).start()
-    daemon.reaches("e", idle=2, in_doubt=0)
+    daemon.reaches("e", idle=2)
     daemon.api("POST", "/pause?scope=entries/e", {"reason": "for the test"})
     pilots = daemon.rows("select id, batch from pilots")
     daemon.delete_database()
@@ -203,7 +203,7 @@ def test_a_damaged_token_gives_a_sentence_at_the_start(daemons, config, path):
 
 def test_while_the_database_is_locked_reads_work_and_a_change_is_stored_afterwards(daemons):
     daemon = daemons(QUEUE).start()
-    daemon.reaches("e", idle=2, in_doubt=0)
+    daemon.reaches("e", idle=2)
     eventually(lambda: len(daemon.rows("select id from pilots where listed")) == 2)
     with closing(sqlite3.connect(daemon.state_dir / "broker.db")) as other:
         other.execute("BEGIN IMMEDIATE")

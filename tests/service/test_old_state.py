@@ -101,7 +101,7 @@ def test_the_state_of_the_first_release_opens_whole(daemon, scratch, restored):
     daemon.api("POST", "/drain?scope=entries/limited")
     daemon.api("DELETE", "/entries/limited/limits")
     for name, idle in {"paused": 5, "down": 5, "limited": 0}.items():
-        daemon.reaches(name, idle=idle, in_doubt=0)
+        daemon.reaches(name, idle=idle)
     assert daemon.rows("select key from notes where key like 'entries/limited max%'") == []
 
 

@@ -52,7 +52,7 @@ def test_queued_pilots_keep_fresh_tokens_of_their_own_gateways_and_submission_wa
 ):
     began = time.time()
     daemon = daemons(config(issuer.oauth()) | {"demand": [static("astro", "north", 6)]}).start()
-    daemon.reaches("north", idle=6, in_doubt=0)
+    daemon.reaches("north", idle=6)
     queued = grid.condor_q(daemon.name, "GridResource", "ScitokensFile", schedd="parked@grid")
     assert Counter(job["GridResource"] for job in queued) == {each[0]: 2 for each in GATEWAYS.values()}
     audiences = {Path(job["ScitokensFile"]): dict(GATEWAYS.values())[job["GridResource"]] for job in queued}
@@ -86,7 +86,7 @@ def test_queued_pilots_keep_fresh_tokens_of_their_own_gateways_and_submission_wa
     assert len(grid.condor_q(daemon.name, schedd="parked@grid")) == 6
 
     issuer.start()
-    daemon.reaches("north", idle=9, in_doubt=0)
+    daemon.reaches("north", idle=9)
     eventually(lambda: daemon.status()["problems"] == [])
     assert SECRET not in daemon.log + json.dumps(daemon.status())
 

@@ -152,7 +152,7 @@ def test_a_change_that_is_stored_slowly_is_not_answered_as_a_failure(daemons, sc
 
 def test_while_the_database_is_locked_reads_go_on_and_each_change_is_told_what_became_of_it(daemons):
     daemon = daemons(small(("north", 2))).start()
-    daemon.reaches("north", idle=2, in_doubt=0)
+    daemon.reaches("north", idle=2)
     with closing(sqlite3.connect(daemon.state_dir / "broker.db", timeout=30)) as database:
         database.execute("BEGIN IMMEDIATE")
         with ThreadPoolExecutor() as threads:

@@ -37,7 +37,7 @@ def test_a_limit_binds_at_each_of_the_six_scopes_until_it_is_reset(daemons):
 
 def test_a_dry_run_changes_nothing_an_override_runs_out_and_lowering_removes_nothing(daemons):
     daemon = daemons(small(("north", 8), ("south", 1))).start()
-    daemon.reaches("north", idle=4, in_doubt=0)
+    daemon.reaches("north", idle=4)
     [effect] = data(daemon, "limits set north max-idle=6 --dry-run")["effects"]
     assert [effect[key] for key in ("entry", "wanted", "before", "after")] == ["north", 4, 0, 2]
     assert "would submit the same" in run(daemon, "limits set south max_idle=6 --dry-run")
@@ -146,7 +146,7 @@ def test_requests_are_put_together_or_not_at_all_are_stored_and_run_out(daemons)
     assert not data(daemon, "request list")["requests"]
     assert [put("north", "north2"), put("north", "north2")] == [200, 200]
     assert sum(each["action"] == "put request" for each in data(daemon, "audit")["records"]) == 2
-    daemon.reaches("north2", idle=2, in_doubt=0)
+    daemon.reaches("north2", idle=2)
     daemon.kill()
     daemon.start()
     assert [(each["idle"], each["total"]) for each in data(daemon, "request list")["requests"]] == [

@@ -71,7 +71,7 @@ def test_a_host_name_selects_what_goes_through_it_and_force_forgets_its_pilots(g
     entries = {"both": both, "dead": through("ce1.invalid"), "well": through("ce2.invalid")}
     daemon = daemons(config("parked@grid", "500ms", entries)).start()
     for name in entries:
-        daemon.reaches(name, idle=2, in_doubt=0)
+        daemon.reaches(name, idle=2)
     assert list(data(daemon, "status --host CE1.invalid")["entries"]) == ["both", "dead"]
     assert data(daemon, "pause --host ce1")["scopes"] == ["entries/both/sub_entries/one", "entries/dead"]
 

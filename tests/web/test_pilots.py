@@ -18,7 +18,7 @@ def test_pilots_are_filtered_and_paged_and_only_those_chosen_are_removed(daemons
     daemon.reaches("north", idle=4, running=1)
     run(daemon, "pause north")
     run(daemon, "request set bio north2 --idle 2")
-    daemon.reaches("north2", idle=2, in_doubt=0)
+    daemon.reaches("north2", idle=2)
 
     def ids(filters):
         return [each["id"] for each in data(daemon, f"pilots {filters}")["pilots"]]

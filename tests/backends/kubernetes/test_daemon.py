@@ -43,7 +43,7 @@ def test_a_quota_is_filled_across_a_kill_and_a_lost_database_and_a_foreign_pod_i
     daemon.start()
     eventually(lambda: "exceeded quota" in why(daemon))
     cluster.recount_quota()  # It is still charged with the creations that the kill cut off.
-    daemon.reaches("pods", idle=12, in_doubt=0, total=12)
+    daemon.reaches("pods", idle=12, total=12)
     eventually(lambda: "exceeded quota" in why(daemon) and "12 idle" in why(daemon))
     eventually(lambda: "Unschedulable" in why(daemon))
     filled = uids(cluster)
@@ -83,7 +83,7 @@ def test_room_that_failed_creations_took_is_filled_once_the_quota_is_recounted(c
     eventually(lambda: "used: pods=12" in why(daemon))
     assert len(cluster.pods()) == 7
     cluster.recount_quota()
-    daemon.reaches("pods", idle=12, in_doubt=0, total=12)
+    daemon.reaches("pods", idle=12, total=12)
 
 
 def test_a_frozen_server_costs_only_itself_and_its_pods_still_count(freezable, config, daemons):
@@ -97,7 +97,7 @@ def test_a_frozen_server_costs_only_itself_and_its_pods_still_count(freezable, c
     config["entries"]["quick"] = quick
     config["demand"] = [static("astro", "pods", 5)]
     daemon = daemons(config).start()
-    daemon.reaches("pods", idle=5, in_doubt=0)
+    daemon.reaches("pods", idle=5)
     before = uids(freezable)
     with freezable.frozen():
         daemon.config["demand"].append(static("astro", "quick", 2))

@@ -87,7 +87,7 @@ def test_they_count_toward_the_limit_across_a_restart_until_they_end(pbs, daemon
     entry |= {"pilot": {"executable": "/bin/true"}}
     config = {"backends": {"hpc": {"type": "pbs"}}, "entries": {"e": entry}, "demand": [static("a", "e", 9)]}
     daemon = daemons(config).start()
-    daemon.reaches("e", idle=3, in_doubt=0)
+    daemon.reaches("e", idle=3)
     first, second, third = (f"{number}.pbs.example.org" for number in range(3))
     pbs.change(first, _moved=True, job_state="R")
     daemon.reaches("e", idle=2, running=1)
