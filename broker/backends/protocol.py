@@ -194,10 +194,10 @@ class Backend(ABC, Generic[SettingsT, OptionsT]):
     @abstractmethod
     async def release(self, pilots: Sequence[PilotRef]) -> None: ...
 
-    async def follow(self, pilots: Mapping[PilotRef, Place]) -> Sequence[Seen]:
-        """Of pilots that the last listing lacks, those that the site may have moved out of its sight.
+    async def follow(self, pilots: Mapping[PilotRef, Seen]) -> Sequence[Seen]:
+        """Of the pilots that a full listing lacks, those that the site may have moved out of its sight.
 
-        They go on counting, and are asked for again after each listing. An error fails the listing.
+        They come as last seen, and those that are returned join the listing. An error fails the listing.
         """
         return ()
 

@@ -87,9 +87,7 @@ class Runner:
             listing = await self.backend.list(everything=everything)
             queue = queue_of(self.backend, listing)
             await self._check_queue(queue, listing)
-            tracker.record_listing(listing)
-            if lacking := {pilot.ref: pilot.place for pilot in tracker.lacking(began)}:
-                tracker.record_moved(await self.backend.follow(lacking), began)
+            tracker.record_listing(await self._with_moved_pilots(listing, began))
             absent = tracker.absent(began)
             endings = await self._outcomes(absent)
             explained, reports = await self._read_outputs(absent, endings or {})
@@ -134,6 +132,14 @@ class Runner:
             if self._ledger.tracker(name).claimed == queue:
                 raise BackendError(f"it {SAME_QUEUE.format(name)}")
         self._tracker.claimed = queue
+
+    async def _with_moved_pilots(self, listing: Listing, began: float) -> Listing:
+        if listing.gone is not None:
+            return listing
+        lacking = {pilot.ref: pilot.seen for pilot in self._tracker.lacking(listing, began)}
+        moved = await self.backend.follow(lacking) if lacking else ()
+        gone = {pilot.job_id for pilot in lacking} - {seen.job_id for seen in moved}
+        return replace(listing, pilots=[*listing.pilots, *moved], gone=list(gone))
 
     async def _outcomes(self, pilots: Sequence[PilotRef]) -> Mapping[PilotRef, Ending] | None:
         try:

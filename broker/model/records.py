@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import NamedTuple
 
-from broker.model.pilots import Ending, PilotRef, Place, State
+from broker.model.pilots import Ending, PilotRef, Place, Seen, State
 from broker.model.work import Work
 
 
@@ -71,6 +71,18 @@ class Pilot:
     @property
     def ref(self) -> PilotRef:
         return PilotRef(self.job_id, self.batch, self.submitted, self.at_site)
+
+    @property
+    def seen(self) -> Seen:
+        """What a listing would show if nothing had changed."""
+        return Seen(
+            *(self.job_id, self.place, self.batch, self.state, self.native_state),
+            started=self.started if self.on_node else None,
+            reason=self.reason,
+            passing=self.hold_is_transient,
+            at_site=self.at_site,
+            ended=self.ended_at_site,
+        )
 
 
 class Spend(NamedTuple):

@@ -168,6 +168,15 @@ class Tracker:
         known = ((seen, self.by_job.get(seen.job_id)) for seen in listing.pilots)
         return any(pilot and pilot.batch == seen.batch for seen, pilot in known)
 
+    def lacking(self, listing: Listing, began: float) -> list[Pilot]:
+        """The pilots that a full listing, which began at `began`, should have shown and does not."""
+        unseen = set(self._unseen(began))
+        pilots = (self.by_job[job_id] for job_id in sorted(self._not_in(listing)))
+        return [pilot for pilot in pilots if pilot.listed or pilot in unseen]
+
+    def _not_in(self, listing: Listing) -> set[str]:
+        return self.by_job.keys() - {seen.job_id for seen in listing.pilots}
+
     def record_listing(self, listing: Listing) -> None:
         ledger, by_job = self._ledger, self.by_job
         now = ledger.clock.time()
@@ -188,10 +197,7 @@ class Tracker:
             log.info("adopted pilots by their tags", backend=self.name, count=len(adopted))
         for seen in listing.finished if self._calls else ():
             self._identify(seen)
-        gone = (
-            by_job.keys() - {seen.job_id for seen in listing.pilots} if listing.gone is None else listing.gone
-        )
-        for job_id in sorted(gone):
+        for job_id in sorted(self._not_in(listing) if listing.gone is None else listing.gone):
             if job_id in by_job and by_job[job_id].listed:
                 self._missing.append(by_job.pop(job_id))
 
@@ -212,23 +218,13 @@ class Tracker:
             self._logged_states.add(pilot.native_state)
             log.warning("unknown state; its pilots still count", backend=self.name, state=pilot.native_state)
 
-    def lacking(self, began: float) -> list[Pilot]:
-        """The live pilots that a listing that began at `began` should have shown, and did not."""
-        unseen = [pilot for call in self._ended_before(began) for pilot in call.unlisted.values()]
-        return [pilot for pilot in (*self._missing, *unseen) if pilot.job_id]
-
-    def record_moved(self, moved: Sequence[Seen], began: float) -> None:
-        """These are not in the listing, but have not gone."""
-        found = {(seen.job_id, seen.batch): seen for seen in moved}
-        for pilot in self.lacking(began):
-            seen = found.get((pilot.job_id, pilot.batch))
-            if seen and self.by_job.setdefault(pilot.job_id, pilot) is pilot:  # Unless its id was reused.
-                self._observe(pilot, seen, self._ledger.clock.time())
-        self._missing = [pilot for pilot in self._missing if self.by_job.get(pilot.job_id) is not pilot]
-
     def absent(self, began: float) -> list[PilotRef]:
         """The pilots to look for a record of, after a listing that began at `began`."""
-        return [pilot.ref for pilot in (*self.lacking(began), *self._unexplained) if pilot.job_id]
+        pilots = (*self._missing, *self._unseen(began), *self._unexplained)
+        return [pilot.ref for pilot in pilots if pilot.job_id]
+
+    def _unseen(self, began: float) -> list[Pilot]:
+        return [pilot for call in self._ended_before(began) for pilot in call.unlisted.values()]
 
     def awaiting_record(self) -> set[PilotRef]:
         """The pilots that have already ended, without a record."""

@@ -1,6 +1,7 @@
 """The PBS back end."""
 
 import asyncio
+import random
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -19,10 +20,8 @@ from broker.backends import (
     Listing,
     Outcome,
     PilotRef,
-    Place,
     Refused,
     Seen,
-    State,
     match_pilots,
 )
 from broker.backends.pbs import jobs, marks, qsub
@@ -48,6 +47,7 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
     STARTER_OPTIONS = ('# pbs = { queue = "workq", project = "astro" }  # Default: the cluster\'s own.',)
 
     _server = Server({}, {})
+    _moved: frozenset[PilotRef] = frozenset()  # What `follow` last returned.
 
     @cached_property
     def _ask(self) -> Queries:
@@ -89,25 +89,41 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
 
     async def _arrays_of(self, pilots: Sequence[PilotRef]) -> Sequence[Job]:
         """These pilots, and the others of their arrays."""
-        found = await self._ask.jobs(_whole_ids(pilots))
-        moved, _ = await self._ask.follow(_whole_ids(p for p in pilots if p.at_site) - found.keys())
+        job_ids = _whole_ids(pilots)
+        found = await self._ask.jobs(job_ids)
+        moved, _ = await self._ask.follow(sorted(job_ids & _whole_ids(self._moved) - found.keys()))
         return await self._ours(found | moved)
 
-    async def follow(self, pilots: Mapping[PilotRef, Place]) -> Sequence[Seen]:
+    async def follow(self, pilots: Mapping[PilotRef, Seen]) -> Sequence[Seen]:
         """Without history, no listing has the jobs that qmove or peer scheduling took to another server."""
-        asked = [pilot for pilot in pilots if pilot.at_site or not self._ask.has_history]
-        ended = set()
-        with suppress(BackendError):  # Most have noted their end, which saves a qstat each.
-            ended = {pilot for pilot, text in (await self._run_marks(asked)).items() if marks.ending(text)}
-        asked = [pilot for pilot in asked if pilot.at_site or pilot not in ended]
-        records, unanswered = await self._ask.follow(_whole_ids(asked))
-        live = {(job.job_id, job.batch): job for job in await self._ours(records) if not job.finished}
-        moved = [job.seen()._replace(at_site=True) for job in match_pilots(asked, live).values()]
-        for pilot in asked:
-            if pilot not in ended and (why := unanswered.get(jobs.whole_id(pilot.job_id))):
-                seen = Seen(pilot.job_id, pilots[pilot], pilot.batch, State.IDLE, "M", at_site=True)
-                moved.append(seen._replace(reason=f"it may have moved to another server: {why}"))
-        return moved
+        old = [pilot for pilot in pilots if pilot in self._moved]
+        new = [] if self._ask.has_history else [pilot for pilot in pilots if pilot not in self._moved]
+        ended = await self._ended([*new, *old])
+        # A server that hangs must not hide the same jobs each time.
+        asked = [*(pilot for pilot in new if pilot not in ended), *random.sample(old, len(old))]
+        records, unanswered = await self._ask.follow([*dict.fromkeys(jobs.whole_id(p.job_id) for p in asked)])
+        live = {(job.job_id, job.batch): job.seen() for job in await self._ours(records) if not job.finished}
+        moved = match_pilots(asked, live)
+        silent = [pilot for pilot in asked if jobs.whole_id(pilot.job_id) in unanswered]
+        for pilot in set(silent) - ended - await self._stopped(silent):
+            why = unanswered[jobs.whole_id(pilot.job_id)]
+            moved[pilot] = pilots[pilot]._replace(reason=f"it may have moved to another server: {why}")
+        self._moved = frozenset(moved)
+        return list(moved.values())
+
+    async def _ended(self, pilots: Sequence[PilotRef]) -> set[PilotRef]:
+        """Those that have noted their end, as far as can be read. It saves a qstat for each."""
+        with suppress(BackendError):
+            return {pilot for pilot, text in (await self._run_marks(pilots)).items() if marks.ending(text)}
+        return set()
+
+    async def _stopped(self, pilots: Iterable[PilotRef]) -> set[PilotRef]:
+        by_path = {self.work_dir.pilot_file(pilot, "stop"): pilot for pilot in pilots}
+        found = await marks.find_folders(self.login, list(by_path))
+        return {pilot for path, pilot in by_path.items() if path in found}
+
+    async def _stop(self, pilots: Iterable[PilotRef]) -> None:
+        await marks.make_folders(self.login, [self.work_dir.pilot_file(pilot, "stop") for pilot in pilots])
 
     async def _look_up(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Job]:
         return match_pilots(pilots, {(job.job_id, job.batch): job for job in await self._arrays_of(pilots)})
@@ -119,11 +135,11 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
         return {by_path[path]: text for path, text in texts.items()}
 
     async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
+        if force:  # With the mark, `follow` no longer waits for a server that does not answer.
+            await self._stop(self._moved.intersection(pilots))
         if spare_started:
             waiting = list(await self._waiting(pilots))
-            await marks.make_folders(
-                self.login, [self.work_dir.pilot_file(pilot, "stop") for pilot in waiting]
-            )
+            await self._stop(waiting)
             chosen = await self._waiting(waiting)  # One that still waits now can never run.
         else:
             chosen = {pilot: job for pilot, job in (await self._look_up(pilots)).items() if not job.finished}
@@ -172,12 +188,11 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
         known = await self._look_up(pilots)
         gone = [pilot for pilot in pilots if pilot not in known or known[pilot].finished]
         texts = await self._run_marks(gone)
-        stops = {pilot: self.work_dir.pilot_file(pilot, "stop") for pilot in gone if pilot not in texts}
-        stopped = await marks.find_folders(self.login, list(stops.values()))
+        stopped = await self._stopped(pilot for pilot in gone if pilot not in texts)
         endings = {}
         for pilot in gone:
             job = known.get(pilot)
-            if stops.get(pilot) in stopped:  # Even if PBS started its script.
+            if pilot in stopped:  # Even if PBS started its script.
                 endings[pilot] = Ending(Outcome.REMOVED, by_operator=True)
             elif ending := (job and job.ending()) or marks.ending(texts.get(pilot, "")):
                 endings[pilot] = ending

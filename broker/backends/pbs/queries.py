@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from broker.backends import BackendError, Command, Login, chunks
 from broker.backends.pbs import qstat
@@ -70,23 +70,26 @@ class Queries:
             found |= await self._qstat(*history, "-t", "-E", *some, ok=(0, _UNKNOWN_JOB, _FINISHED_JOB))
         return found
 
-    async def follow(self, job_ids: Collection[str]) -> tuple[dict[str, Record], dict[str, str]]:
+    async def follow(self, job_ids: Sequence[str]) -> tuple[dict[str, Record], dict[str, str]]:
         """Jobs on whatever server has them now; and for each that qstat says nothing of, why.
 
         Each takes a qstat of its own: with -E it follows no job, and without -E its JSON has only the first.
+        They are asked for in order, until a server hangs.
         """
         found: dict[str, Record] = {}
-        unanswered: dict[str, str] = {}
+        gone, why = set(), ""
         call = Command(["qstat", "-f", "-F", "json", "-t"], {"TZ": "UTC0"}, wrapper=_FOR_EACH)
-        for some in chunks(sorted(job_ids), _FOLLOWED_AT_ONCE):
+        for some in chunks(job_ids, _FOLLOWED_AT_ONCE):
             result = await self._login.run(call, "\n".join(some).encode())
             found |= await asyncio.to_thread(qstat.records, result.stdout) or {}
             # By number, since qstat may spell the server's name in its own way.
-            gone = {unknown or finished for unknown, finished in _GONE.findall(result.stderr)}
+            gone |= {unknown or finished for unknown, finished in _GONE.findall(result.stderr)}
             errors = "\n".join(line for line in result.stderr.splitlines() if not _GONE.match(line))
-            why = self._login.explain(call, result._replace(stdout="", stderr=errors))
-            unanswered |= {each: why for each in some if each not in found and number(each) not in gone}
-        return found, unanswered
+            if errors or result.status or not why:
+                why = self._login.explain(call, result._replace(stdout="", stderr=errors))
+            if result.timed_out:
+                break
+        return found, {each: why for each in job_ids if each not in found and number(each) not in gone}
 
     async def server(self) -> Record:
         return next(iter((await self._qstat("-B")).values()), {})
