@@ -51,26 +51,31 @@ class Cluster:
         return self.api("GET", "pods")["items"]
 
     def set_quota(self, **hard):
-        """Replaces the limits of the ResourceQuota `quota`, and returns once they are in force."""
+        """Replaces the limits of the ResourceQuota `quota`, and returns once they are in force.
+
+        Its use is counted anew, as a cluster does every five minutes. No pod may come or go meanwhile.
+        """
         if not self._plane.admin.allows("GET", self._path("resourcequotas/quota")):
             self.api("POST", "resourcequotas", {"metadata": {"name": "quota"}})
-        before = self.api("GET", "resourcequotas/quota")["spec"].get("hard", {})
-        change = dict.fromkeys(before) | {name: str(amount) for name, amount in hard.items()}
-        wanted = self.api("PATCH", "resourcequotas/quota", {"spec": {"hard": change}})["spec"].get("hard", {})
 
-        def counted():
-            status = self.api("GET", "resourcequotas/quota")["status"]
-            return status.get("hard", {}) == wanted and status.get("used", {}).keys() == wanted.keys()
+        def counted():  # The controller counts at each change of the limits, in a cache that may lag.
+            self._change_quota(hard | {"services.nodeports": 0})
+            used = self._change_quota(hard)
+            return "pods" not in hard or used["pods"] == str(len(self.pods()))
 
         eventually(counted, pause=0.02)
         self._await_admission()
 
-    def recount_quota(self):
-        """As a cluster does every five minutes. Call it while no pod is being created."""
-        # The controller counts in its cache, so it is given as long as the scheduler needs to see each pod.
-        eventually(lambda: all("conditions" in pod["status"] for pod in self.pods()))
-        # Any change of the limits causes one, and this change gives pods no more room.
-        self.set_quota(**self.api("GET", "resourcequotas/quota")["spec"]["hard"], services=0)
+    def _change_quota(self, hard):
+        before = self.api("GET", "resourcequotas/quota")["spec"].get("hard", {})
+        change = dict.fromkeys(before) | {name: str(amount) for name, amount in hard.items()}
+        wanted = self.api("PATCH", "resourcequotas/quota", {"spec": {"hard": change}})["spec"]["hard"]
+
+        def used():
+            status = self.api("GET", "resourcequotas/quota")["status"]
+            return status["hard"] == wanted and status["used"].keys() == wanted.keys() and status["used"]
+
+        return eventually(used, pause=0.02)
 
     def _await_admission(self):
         """Admission learns of all quotas in order, so it knows ours once it enforces a later one."""

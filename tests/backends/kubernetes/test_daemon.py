@@ -1,5 +1,7 @@
 """The daemon on a real API server, as an operator runs it."""
 
+import signal
+
 import pytest
 
 from tests.backends.kubernetes.sites import IMAGE, NOWHERE, RESTRICTED
@@ -30,6 +32,15 @@ def why(daemon):
     return "\n".join(each["text"] for each in daemon.api("GET", "/entries/pods/why")["findings"])
 
 
+def recount(cluster, daemon, **hard):
+    """A listing can show room that admission does not know of yet, and these tests have no retry by time."""
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        cluster.set_quota(**hard)
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+
+
 def test_a_quota_is_filled_across_a_kill_and_a_lost_database_and_a_foreign_pod_is_left(
     cluster, config, daemons
 ):
@@ -42,7 +53,7 @@ def test_a_quota_is_filled_across_a_kill_and_a_lost_database_and_a_foreign_pod_i
     first = uids(cluster)
     daemon.start()
     eventually(lambda: "exceeded quota" in why(daemon))
-    cluster.recount_quota()  # It is still charged with the creations that the kill cut off.
+    recount(cluster, daemon, pods=12)  # The quota is still charged with the creations that the kill cut off.
     daemon.reaches("pods", idle=12, total=12)
     eventually(lambda: "exceeded quota" in why(daemon) and "12 idle" in why(daemon))
     eventually(lambda: "Unschedulable" in why(daemon))
@@ -52,7 +63,7 @@ def test_a_quota_is_filled_across_a_kill_and_a_lost_database_and_a_foreign_pod_i
     daemon.start().cycles()
     assert uids(cluster) == filled
 
-    cluster.set_quota(pods=30)
+    recount(cluster, daemon, pods=30)
     daemon.reaches("pods", idle=20, total=20)
     foreign = cluster.pods()[0]
     foreign["metadata"] = {key: foreign["metadata"][key] for key in ("labels", "annotations")} | {
@@ -82,12 +93,11 @@ def test_room_that_failed_creations_took_is_filled_once_the_quota_is_recounted(c
     daemon = daemons(config).start()
     eventually(lambda: "used: pods=12" in why(daemon))
     assert len(cluster.pods()) == 7
-    cluster.recount_quota()
+    recount(cluster, daemon, pods=12)
     daemon.reaches("pods", idle=12, total=12)
 
 
 def test_a_frozen_server_costs_only_itself_and_its_pods_still_count(freezable, config, daemons):
-    config["backends"]["k"]["timeout"] = "8s"
     config["backends"]["here"] = {"type": "local", "slots": 2}
     quick = {
         "backend": "here",
@@ -99,6 +109,11 @@ def test_a_frozen_server_costs_only_itself_and_its_pods_still_count(freezable, c
     daemon = daemons(config).start()
     daemon.reaches("pods", idle=5)
     before = uids(freezable)
+    daemon.cycles()
+    daemon.kill()
+    daemon.config["backends"]["k"]["timeout"] = "8s"  # Only now, since a new server is slow at first.
+    daemon.start()
+    eventually(lambda: daemon.status()["backends"]["k"]["ok"])
     with freezable.frozen():
         daemon.config["demand"].append(static("astro", "quick", 2))
         daemon.reload()

@@ -226,7 +226,7 @@ async def test_pods_that_cannot_start_say_why_and_can_be_removed(driver):
 
     await eventually_async(explained)
     await driver.backend.remove([unplaced, unpulled], spare_started=True)
-    endings = await driver.endings([unplaced, unpulled])
+    endings = [*await driver.endings([unplaced]), *await driver.endings([unpulled])]  # Each as it goes.
     assert {(each.outcome, each.started, each.exit_code) for each in endings} == {
         (Outcome.REMOVED, None, None)
     }
