@@ -1,10 +1,8 @@
 """The PBS back end."""
 
 import asyncio
-import random
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 
 from broker.backends import (
@@ -27,6 +25,7 @@ from broker.backends import (
 from broker.backends.pbs import jobs, marks, qsub
 from broker.backends.pbs.jobs import Job
 from broker.backends.pbs.limits import Server
+from broker.backends.pbs.moves import Moves
 from broker.backends.pbs.qsub import PbsOptions
 from broker.backends.pbs.queries import Queries
 
@@ -47,11 +46,18 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
     STARTER_OPTIONS = ('# pbs = { queue = "workq", project = "astro" }  # Default: the cluster\'s own.',)
 
     _server = Server({}, {})
-    _moved: frozenset[PilotRef] = frozenset()  # What `follow` last returned.
 
     @cached_property
     def _ask(self) -> Queries:
         return Queries(self.login)
+
+    @cached_property
+    def _marks(self) -> marks.Marks:
+        return marks.Marks(self)
+
+    @cached_property
+    def _moves(self) -> Moves:
+        return Moves(self._ask, self._marks, self._ours)
 
     def option_problems(self, batch: Batch[PbsOptions]) -> Iterable[str]:
         return qsub.problems(batch, self.tags.write(batch))
@@ -89,57 +95,23 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
 
     async def _arrays_of(self, pilots: Sequence[PilotRef]) -> Sequence[Job]:
         """These pilots, and the others of their arrays."""
-        job_ids = _whole_ids(pilots)
-        found = await self._ask.jobs(job_ids)
-        moved, _ = await self._ask.follow(sorted(job_ids & _whole_ids(self._moved) - found.keys()))
+        found = await self._ask.jobs(jobs.whole_ids(pilots))
+        away = jobs.whole_ids(self._moves.away.intersection(pilots))
+        moved, _ = await self._ask.follow([each for each in away if each not in found])
         return await self._ours(found | moved)
 
     async def follow(self, pilots: Mapping[PilotRef, Seen]) -> Sequence[Seen]:
-        """Without history, no listing has the jobs that qmove or peer scheduling took to another server."""
-        old = [pilot for pilot in pilots if pilot in self._moved]
-        new = [] if self._ask.has_history else [pilot for pilot in pilots if pilot not in self._moved]
-        ended = await self._ended([*new, *old])
-        # A server that hangs must not hide the same jobs each time.
-        asked = [*(pilot for pilot in new if pilot not in ended), *random.sample(old, len(old))]
-        records, unanswered = await self._ask.follow([*dict.fromkeys(jobs.whole_id(p.job_id) for p in asked)])
-        live = {(job.job_id, job.batch): job.seen() for job in await self._ours(records) if not job.finished}
-        moved = match_pilots(asked, live)
-        silent = [pilot for pilot in asked if jobs.whole_id(pilot.job_id) in unanswered]
-        for pilot in set(silent) - ended - await self._stopped(silent):
-            why = unanswered[jobs.whole_id(pilot.job_id)]
-            moved[pilot] = pilots[pilot]._replace(reason=f"it may have moved to another server: {why}")
-        self._moved = frozenset(moved)
-        return list(moved.values())
-
-    async def _ended(self, pilots: Sequence[PilotRef]) -> set[PilotRef]:
-        """Those that have noted their end, as far as can be read. It saves a qstat for each."""
-        with suppress(BackendError):
-            return {pilot for pilot, text in (await self._run_marks(pilots)).items() if marks.ending(text)}
-        return set()
-
-    async def _stopped(self, pilots: Iterable[PilotRef]) -> set[PilotRef]:
-        by_path = {self.work_dir.pilot_file(pilot, "stop"): pilot for pilot in pilots}
-        found = await marks.find_folders(self.login, list(by_path))
-        return {pilot for path, pilot in by_path.items() if path in found}
-
-    async def _stop(self, pilots: Iterable[PilotRef]) -> None:
-        await marks.make_folders(self.login, [self.work_dir.pilot_file(pilot, "stop") for pilot in pilots])
+        return await self._moves.follow(pilots)
 
     async def _look_up(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Job]:
         return match_pilots(pilots, {(job.job_id, job.batch): job for job in await self._arrays_of(pilots)})
 
-    async def _run_marks(self, pilots: Iterable[PilotRef]) -> dict[PilotRef, str]:
-        """Of those whose script has started."""
-        by_path = {self.work_dir.pilot_file(pilot, "run"): pilot for pilot in pilots}
-        texts = await self.work_dir.tails(list(by_path), marks.LONGEST)
-        return {by_path[path]: text for path, text in texts.items()}
-
     async def remove(self, pilots: Sequence[PilotRef], *, spare_started: bool, force: bool = False) -> None:
         if force:  # With the mark, `follow` no longer waits for a server that does not answer.
-            await self._stop(self._moved.intersection(pilots))
+            await self._marks.stop(self._moves.away.intersection(pilots))
         if spare_started:
             waiting = list(await self._waiting(pilots))
-            await self._stop(waiting)
+            await self._marks.stop(waiting)
             chosen = await self._waiting(waiting)  # One that still waits now can never run.
         else:
             chosen = {pilot: job for pilot, job in (await self._look_up(pilots)).items() if not job.finished}
@@ -150,7 +122,7 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
         """A job that has moved keeps its state while it runs, so only its mark shows that."""
         found = await self._look_up(pilots)
         waiting = {p: job for p, job in found.items() if job.waits and (job.state != "M" or p.at_site)}
-        started = await self._run_marks(pilot for pilot, job in waiting.items() if job.state == "M")
+        started = await self._marks.runs(pilot for pilot, job in waiting.items() if job.state == "M")
         return {pilot: job for pilot, job in waiting.items() if pilot not in started}
 
     async def _act_on_each(self, words: Sequence[str], job_ids: Sequence[str]) -> None:
@@ -187,8 +159,8 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
     async def read_endings(self, pilots: Sequence[PilotRef]) -> dict[PilotRef, Ending]:
         known = await self._look_up(pilots)
         gone = [pilot for pilot in pilots if pilot not in known or known[pilot].finished]
-        texts = await self._run_marks(gone)
-        stopped = await self._stopped(pilot for pilot in gone if pilot not in texts)
+        texts = await self._marks.runs(gone)
+        stopped = await self._marks.stopped(pilot for pilot in gone if pilot not in texts)
         endings = {}
         for pilot in gone:
             job = known.get(pilot)
@@ -210,7 +182,3 @@ class PbsBackend(ClusterBackend[ClusterSettings, PbsOptions]):
             *self._server.findings(batches, await self._ask.user(), self._ask.has_history),
         ]
         return tuple(dict.fromkeys(findings))
-
-
-def _whole_ids(pilots: Iterable[PilotRef]) -> set[str]:
-    return {jobs.whole_id(pilot.job_id) for pilot in pilots}

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from broker.backends import BackendError, Ending, Outcome, Place, Seen, State
+from broker.backends import BackendError, Ending, Outcome, PilotRef, Place, Seen, State
 from broker.backends.pbs.qstat import Record, amount, read_time
 
 # A job or a whole array, as qsub and qselect print it.
@@ -33,6 +33,11 @@ _NO_REASON = ("Job Array Began", "Subjob ")
 def whole_id(job_id: str) -> str:
     """`12[3].server` becomes `12[].server`."""
     return _SUBJOB_ID.sub(r"\1[]\3", job_id)
+
+
+def whole_ids(pilots: Iterable[PilotRef]) -> list[str]:
+    """Each once, in the pilots' order."""
+    return list(dict.fromkeys(whole_id(pilot.job_id) for pilot in pilots))
 
 
 def number(job_id: str) -> str:

@@ -8,9 +8,10 @@ no pilot. That makes qdel safe: it takes no condition, and a scheduler in mid-cy
 
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
-from broker.backends import Command, Ending, Login, Outcome, chunks
+from broker.backends import ClusterBackend, Command, Ending, Outcome, PilotRef, chunks
 
 PREAMBLE = (
     "PILOT_JOB_ID=$PBS_JOBID",
@@ -34,8 +35,8 @@ RUN = (
     "kill -9 $! || true",
     'exit "$status"',
 )
-LONGEST = 600
 
+_LONGEST = 600
 _AT_ONCE = 200
 _RUN = re.compile(r"started (\d{1,12}) (\S*)\n(?:.*\n)?(ended|stopped) (\d{1,12}) (\d{1,3}) (.*)\n")
 _LIMITS = {
@@ -45,17 +46,29 @@ _LIMITS = {
 _DELETED = "it was deleted or preempted; without job_history_enable, PBS does not say by whom"
 
 
-async def make_folders(login: Login, paths: Sequence[str]) -> None:
-    for some in chunks(paths, _AT_ONCE):
-        await login.output(Command(["mkdir", "-p", *some]))
+class Marks:
+    def __init__(self, backend: ClusterBackend[Any, Any]) -> None:
+        self._login, self._work_dir = backend.login, backend.work_dir
 
+    def _paths(self, pilots: Iterable[PilotRef], kind: str) -> dict[str, PilotRef]:
+        return {self._work_dir.pilot_file(pilot, kind): pilot for pilot in pilots}
 
-async def find_folders(login: Login, paths: Sequence[str]) -> set[str]:
-    found = set()
-    for some in chunks(paths, _AT_ONCE):
-        call = Command(["find", *some, "-prune", "-type", "d"])
-        found |= set((await login.output(call, ok=(0, 1))).splitlines())
-    return found
+    async def stop(self, pilots: Iterable[PilotRef]) -> None:
+        for some in chunks(list(self._paths(pilots, "stop")), _AT_ONCE):
+            await self._login.output(Command(["mkdir", "-p", *some]))
+
+    async def stopped(self, pilots: Iterable[PilotRef]) -> set[PilotRef]:
+        by_path, found = self._paths(pilots, "stop"), set()
+        for some in chunks(list(by_path), _AT_ONCE):
+            call = Command(["find", *some, "-prune", "-type", "d"])
+            found |= set((await self._login.output(call, ok=(0, 1))).splitlines())
+        return {pilot for path, pilot in by_path.items() if path in found}
+
+    async def runs(self, pilots: Iterable[PilotRef]) -> dict[PilotRef, str]:
+        """The `ID.run` of those whose script has started."""
+        by_path = self._paths(pilots, "run")
+        texts = await self._work_dir.tails(list(by_path), _LONGEST)
+        return {by_path[path]: text for path, text in texts.items()}
 
 
 def ending(text: str) -> Ending | None:

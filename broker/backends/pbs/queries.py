@@ -81,7 +81,8 @@ class Queries:
         call = Command(["qstat", "-f", "-F", "json", "-t"], {"TZ": "UTC0"}, wrapper=_FOR_EACH)
         for some in chunks(job_ids, _FOLLOWED_AT_ONCE):
             result = await self._login.run(call, "\n".join(some).encode())
-            found |= await asyncio.to_thread(qstat.records, result.stdout) or {}
+            records = await asyncio.to_thread(qstat.records, result.stdout)
+            found |= records or {}
             # By number, since qstat may spell the server's name in its own way.
             gone |= {unknown or finished for unknown, finished in _GONE.findall(result.stderr)}
             errors = "\n".join(line for line in result.stderr.splitlines() if not _GONE.match(line))
