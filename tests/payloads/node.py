@@ -55,9 +55,15 @@ class Node:
             work.cpus * work.age
         )
         assert list(self.scratch.iterdir()) == []
-        assert self.grid.run("sh", "-c", f"ls -l /proc/*/cwd | grep '{self.scratch}'", check=False) == ""
+        assert not (left := self.working_in(self.scratch)), left
         assert "eyJ" not in self.stdout + self.stderr
         return self.process.returncode, self.stderr.splitlines()[-1].removeprefix("glidein: ")
+
+    def working_in(self, folder):
+        """The processes whose directory is under it, as text."""
+        each = "xargs -r -n 1 basename | xargs -r -n 1 ps -o pid=,stat=,args= -p"
+        script = f"""find /proc/[0-9]*/cwd -lname "$0*" -printf '%h\\n' | {each}"""
+        return self.grid.run("sh", "-c", script, folder, check=False)
 
     def work(self):
         return last_work((self.folder / "stdout").read_text())

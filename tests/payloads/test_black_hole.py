@@ -55,6 +55,18 @@ def test_a_job_under_a_wrapper_in_doubt_keeps_its_input_environment_signals_and_
     assert user.outputs() == ["input\n/mine:/usr/bin mine\n"]
 
 
+def test_a_job_under_a_wrapper_in_doubt_leaves_no_process_behind(node):
+    node.start(settings=with_wrapper(node, 'exec "$@"'))
+    eventually(lambda: "joined the pool" in (node.folder / "stdout").read_text())
+    [wrapper] = node.scratch.glob("*/job_wrapper")
+    node.grid.run("mkdir", sandbox := node.folder / "sandbox", user="pilot")
+    node.grid.run("sh", "-c", 'echo doubt >"$0"', wrapper.with_name("wrapper_in_doubt"), user="pilot")
+    # Without a starter, which would end most of what is left. The job lasts until the wrapper's timer runs.
+    job = "until pgrep -P $(pgrep -d, -P $PPID) -x sleep; do :; done"
+    node.grid.run("env", "-C", sandbox, wrapper, "sh", "-c", job, user="pilot")
+    eventually(lambda: not node.working_in(sandbox), timeout=10)  # The timer would last 20 seconds.
+
+
 @pytest.mark.parametrize(
     "wrapper",
     [

@@ -43,11 +43,13 @@ run_wrapper() {
     # shellcheck disable=SC2064  # They are meant to be filled in now.
     trap "kill -$signal $job" "$signal"
   done
+  set -m # The timer gets a process group, so that its sleep can be ended with it.
   (PATH=$glidein_path sleep "$glidein_quick_seconds" && trust_wrapper) &
+  set +m
   while kill -0 "$job"; do wait "$job"; done # A signal ends the wait.
   wait "$job"
   status=$?
-  kill $!
+  kill -KILL -- "-$!"
   if ((status == 0)); then
     trust_wrapper
   elif read -r doubt <"$glidein_dir/wrapper_in_doubt"; then
