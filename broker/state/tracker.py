@@ -170,14 +170,13 @@ class Tracker:
 
     def lacking(self, listing: Listing, began: float) -> list[Pilot]:
         """The pilots that a full listing, which began at `began`, should have shown and does not."""
-        unseen = set(self._unseen(began))
-        pilots = (self.by_job[job_id] for job_id in sorted(self._not_in(listing)))
+        shown, unseen = {seen.job_id for seen in listing.pilots}, set(self._unseen(began))
+        pilots = (self.by_job[job_id] for job_id in sorted(self.by_job.keys() - shown))
         return [pilot for pilot in pilots if pilot.listed or pilot in unseen]
 
-    def _not_in(self, listing: Listing) -> set[str]:
-        return self.by_job.keys() - {seen.job_id for seen in listing.pilots}
-
     def record_listing(self, listing: Listing) -> None:
+        """It must say which pilots have gone. For a full listing, `lacking` finds those that may have."""
+        assert listing.gone is not None
         ledger, by_job = self._ledger, self.by_job
         now = ledger.clock.time()
         unknown: dict[str, Seen] = {}
@@ -197,7 +196,7 @@ class Tracker:
             log.info("adopted pilots by their tags", backend=self.name, count=len(adopted))
         for seen in listing.finished if self._calls else ():
             self._identify(seen)
-        for job_id in sorted(self._not_in(listing) if listing.gone is None else listing.gone):
+        for job_id in sorted(listing.gone):
             if job_id in by_job and by_job[job_id].listed:
                 self._missing.append(by_job.pop(job_id))
 
